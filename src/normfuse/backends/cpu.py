@@ -1,0 +1,69 @@
+"""The CPU back end: the compiled library, loaded on first use."""
+
+import functools
+import os
+from importlib import resources
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, get_num_threads
+
+from normfuse import dropout
+from normfuse.backends.plan import Plan, UnavailableError, keeps_n
+from normfuse.spec import Spec
+
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
+_LIBRARY = "libnormfuse_cpu.so"
+
+
+class Library(NamedTuple):
+    module: Any
+    isa: str
+    supported: list[str]  # by this processor, best first
+    threaded: bool
+
+
+@functools.cache
+def load() -> Library:
+    try:
+        import tvm_ffi
+
+        module = tvm_ffi.load_module(str(resources.files("normfuse") / _LIBRARY))
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnavailableError(f"the compiled library did not load ({error})") from error
+    supported = str(module.instruction_sets()).split()
+    isa = os.environ.get("NORMFUSE_CPU_ISA") or supported[0]
+    if isa not in supported:
+        raise UnavailableError(f"NORMFUSE_CPU_ISA is {isa!r}, expected one of {supported}")
+    return Library(module, isa, supported, module.threaded())
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cpu":
+        raise UnavailableError(f"tensors are on {device}, expected the CPU")
+    library = load()
+    return f"{library.isa}, {'OpenMP' if library.threaded else 'single-threaded build'}"
+
+
+def plan(spec: Spec, device: torch.device) -> Plan:
+    return CpuPlan(spec, device)
+
+
+class CpuPlan(Plan):
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        library = load()
+        options = (
+            *(library.isa, spec.width, spec.center, keeps_n(spec)),
+            str(spec.input_dtype if spec.round_before_weight else torch.float32),
+            *(spec.eps, spec.alpha, spec.weight_offset),
+            *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
+        )
+        self._forward = library.module.make_forward(*options)
+        self._backward = library.module.make_backward(*options)
+
+    def launch_forward(self, *tensors: Tensor | None) -> None:  # type: ignore[override]
+        self._forward(get_num_threads(), *tensors)
+
+    def launch_backward(self, *operands: Any) -> None:  # type: ignore[override]
+        self._backward(get_num_threads(), *operands[:-1], *operands[-1])

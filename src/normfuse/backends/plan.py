@@ -1,0 +1,149 @@
+"""What every back end offers, and the part they share: allocating outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, empty_like
+
+from normfuse.layout import as_rows
+from normfuse.spec import Spec
+
+
+class UnavailableError(RuntimeError):
+    """A back end cannot serve a device or a call. The message says why."""
+
+
+class Plan(ABC):
+    """The kernels for one Spec on one device. Callers have validated the operands against it.
+
+    Forward hands backward two tensors, `kept` and `stats`:
+
+        call                    kept                     stats, one float32 plane each
+        plain norm              the input itself         rstd; for LayerNorm, shift and offset
+        add with return_sum     h, as returned           the same
+        add without it          n, rounded to sum_dtype  rstd
+
+    with n = (h - shift - offset) * rstd. The mean is kept as two floats because one would round
+    away the spread of a row whose mean is large. Where h is never rounded, n is kept in its place:
+    rounding n costs the same precision whatever the mean, and cannot overflow.
+    """
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.spec = spec
+        self.device = device
+        self.keeps_n = keeps_n(spec)
+        self.drops = spec.dropout_p > 0
+        self._planes = stats_planes(spec)
+        self._out_dtype = None if spec.out_dtype == spec.input_dtype else spec.out_dtype
+        self._return_sum = spec.return_sum
+        self._one_gradient = (
+            spec.alpha == 1 and spec.dropout_p == 0 and spec.input_dtype == spec.residual_dtype
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        input_bias: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        y: Tensor | None,
+        train: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return y, kept (None for a plain norm) and stats. A given `y` must have a row stride."""
+        if input.is_contiguous():
+            if y is None:
+                y = empty_like(input) if self._out_dtype is None else _empty(input, self._out_dtype)
+        else:
+            strided, input = input, as_rows(input)
+            if y is None:
+                spare = input is not strided and input.is_contiguous() and self._out_dtype is None
+                y = input if spare else _empty(input, self.spec.out_dtype)
+        kept = stats = None
+        if residual is not None:
+            residual = as_rows(residual)
+            if train or self._return_sum:
+                kept = _empty(input, self.spec.sum_dtype)
+        if train:
+            rows = input.numel() // self.spec.width
+            stats = torch.empty(self._planes, rows, dtype=torch.float32, device=self.device)
+        self.launch_forward(input, residual, input_bias, weight, bias, seed, y, kept, stats)
+        return y, kept, stats
+
+    def backward(
+        self,
+        dy: Tensor,
+        dh: Tensor | None,
+        kept: Tensor,
+        stats: Tensor,
+        weight: Tensor | None,
+        seed: Tensor | None,
+        needs: Sequence[bool],
+        share: bool = True,
+    ) -> list[Tensor | None]:
+        """The needed gradients of input, residual, input_bias, weight and bias.
+
+        With `share`, the first two are one tensor where they are equal, as for torch's addition.
+        """
+        spec, device = self.spec, self.device
+        share = share and self._one_gradient and needs[0] and needs[1]
+        grads: list[Tensor | None] = [None] * 5
+        if needs[0]:
+            grads[0] = _empty(kept, spec.input_dtype)
+        if needs[1] and not share:
+            grads[1] = _empty(kept, spec.residual_dtype)
+        if needs[2]:
+            grads[2] = torch.empty(spec.width, dtype=spec.input_bias_dtype, device=device)
+        if needs[3]:
+            grads[3] = torch.empty(spec.width, dtype=spec.weight_dtype, device=device)
+        if needs[4]:
+            grads[4] = torch.empty(spec.width, dtype=spec.bias_dtype, device=device)
+        dh = None if dh is None else as_rows(dh)
+        self.launch_backward(as_rows(dy), dh, as_rows(kept), stats.contiguous(), weight, seed, grads)
+        if share:
+            grads[1] = grads[0]
+        return grads
+
+    @abstractmethod
+    def launch_forward(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        input_bias: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        y: Tensor,
+        kept: Tensor | None,
+        stats: Tensor | None,
+    ) -> None:
+        """Fill y, kept and stats. y may be input or residual."""
+
+    @abstractmethod
+    def launch_backward(
+        self,
+        dy: Tensor,
+        dh: Tensor | None,
+        kept: Tensor,
+        stats: Tensor,
+        weight: Tensor | None,
+        seed: Tensor | None,
+        grads: list[Tensor | None],
+    ) -> None:
+        """Fill the gradients that are not None."""
+
+
+def keeps_n(spec: Spec) -> bool:
+    return spec.residual_dtype is not None and not spec.return_sum
+
+
+def stats_planes(spec: Spec) -> int:
+    return 3 if spec.center and not keeps_n(spec) else 1
+
+
+def _empty(like: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if like.dtype is dtype and like.is_contiguous():
+        return empty_like(like)  # parsing the keywords would take a third longer
+    return empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)

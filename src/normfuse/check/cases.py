@@ -1,0 +1,196 @@
+"""The table of accuracy cases."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import bfloat16 as bf16
+from torch import float16 as f16
+from torch import float32 as f32
+
+from normfuse import functional
+from normfuse.check.oracle import excesses
+from normfuse.spec import KERNEL_DTYPES
+
+OPERANDS = {
+    "layer_norm": ("input", "weight", "bias"),
+    "rms_norm": ("input", "weight"),
+    "add_layer_norm": ("input", "residual", "input_bias", "weight", "bias"),
+    "add_rms_norm": ("input", "residual", "input_bias", "weight"),
+}
+
+# Each gives a tensor's values other strides or another address.
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "dense": lambda t: t,
+    "sliced": lambda t: torch.cat([t, t, t], -1).chunk(3, -1)[1],
+    "padded": lambda t: torch.cat([t, t[..., :1]], -1)[..., :-1],
+    "stepped": lambda t: t.repeat_interleave(2, -1)[..., ::2],
+    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "misaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call on random data, with its gradients."""
+
+    group: str
+    function: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype = f32
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # operands of another type
+    without: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()  # operands that require no gradient
+    loss: str = "yh"  # the outputs that get a gradient
+    layout: str = "dense"
+    dims: int = 1
+    residual_shape: tuple[int, ...] | None = None
+    mean: float = 0.5
+    spread: float = 1.0
+    constant_gradient: float | None = None
+
+    def __str__(self) -> str:
+        plain = Case(self.group, self.function, self.shape, self.dtype)
+        changed = [f"{k}={v}" for k, v in vars(self).items() if v != getattr(plain, k)]
+        words = [self.function, "x".join(map(str, self.shape)), str(self.dtype), *changed]
+        return " ".join(words).replace("torch.", "").replace("'", "")
+
+    def build(self, device: torch.device) -> tuple[dict[str, Any], list[Tensor | None]]:
+        """The call's arguments by name, and the incoming gradients of y and h."""
+        generator = torch.Generator(device).manual_seed(0)
+
+        def random(shape: tuple[int, ...], dtype: torch.dtype, mean: float, spread: float) -> Tensor:
+            values = torch.randn(shape, generator=generator, device=device)
+            return LAYOUTS[self.layout](values.mul_(spread).add_(mean).to(dtype))
+
+        normalized = self.shape[-self.dims :]
+        residual_shape = self.shape if self.residual_shape is None else self.residual_shape
+        recipes = {
+            "input": (self.shape, self.mean, self.spread),
+            "residual": (residual_shape, 0.0, self.spread),
+            "input_bias": (normalized, 0.0, self.spread / 2),
+            "weight": (normalized, 1.0, 0.3),
+            "bias": (normalized, 0.0, 0.5),
+        }
+        arguments = dict(self.options)
+        for name in OPERANDS[self.function]:
+            if name not in self.without:
+                shape, mean, spread = recipes[name]
+                tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
+                arguments[name] = tensor.requires_grad_(name not in self.frozen)
+        natural = arguments["input"].dtype
+        if "residual" in arguments:
+            natural = torch.promote_types(natural, arguments["residual"].dtype)
+        else:
+            arguments["normalized_shape"] = normalized
+
+        shape = tuple(torch.broadcast_shapes(self.shape, residual_shape))
+        grads: list[Tensor | None] = [None, None]
+        for index, (output, option) in enumerate((("y", "out_dtype"), ("h", "sum_dtype"))):
+            if output in self.loss and (output == "y" or self.options.get("return_sum")):
+                dtype = self.options.get(option, natural)
+                if self.constant_gradient is None:
+                    grads[index] = random(shape, dtype, 0.0, 1.0)
+                else:
+                    grads[index] = random((), dtype, self.constant_gradient, 0.0).expand(shape)
+        return arguments, grads
+
+    def run(self, device: torch.device) -> dict[str, float]:
+        """Each result's error as a share of the allowed error."""
+        return excesses(getattr(functional, self.function), *self.build(device))
+
+
+def _table() -> Iterator[Case]:
+    pre_norm = {"return_sum": True}
+    forms: list[tuple[str, dict[str, Any]]] = [
+        ("layer_norm", {}),
+        ("rms_norm", {}),
+        ("add_layer_norm", {}),
+        ("add_rms_norm", pre_norm),
+    ]
+    for function, options in forms:
+        for dtype in KERNEL_DTYPES:
+            for shape in ((301, 16), (3, 13, 128), (9, 833), (5, 4096), (3, 40000)):
+                yield Case("types", function, shape, dtype, options)
+
+    for index, width in enumerate((7, 31, 33, 64, 384, 1536, 8192, 16384, 32768, 65537, 300_001)):
+        for step, (function, options) in enumerate(forms[index % 2 :: 2]):
+            shape = (min(37, 2 + 50_000 // width), width)
+            yield Case("widths", function, shape, KERNEL_DTYPES[(index + step) % 3], options, mean=3)
+    for function, options in forms:
+        # With a negligible eps, the input gradient of such a row is all cancellation.
+        yield Case("widths", function, (40, 1), f32, {**options, "eps": 1.0})
+        yield Case("shapes", function, (96,), f32, options)
+        yield Case("shapes", function, (2, 0, 96), f32, options)
+    yield Case("shapes", "layer_norm", (4, 3, 5, 7), dims=3)
+    yield Case("shapes", "rms_norm", (6, 8, 40), bf16, dims=2, layout="transposed")
+    for residual_shape in ((96,), (5, 96), (3, 1, 96), (2, 3, 5, 96)):
+        yield Case("shapes", "add_layer_norm", (3, 5, 96), residual_shape=residual_shape)
+    yield Case("shapes", "add_rms_norm", (30, 5, 12), residual_shape=(30, 5, 1))
+
+    for layout in list(LAYOUTS)[1:]:
+        yield Case("strides", "layer_norm", (3, 5, 96), layout=layout)
+        yield Case("strides", "add_rms_norm", (3, 5, 96), bf16, pre_norm, layout=layout)
+    yield Case("strides", "add_layer_norm", (3, 40000), f16, pre_norm, layout="padded")
+
+    for width in (16, 833, 4096, 70000):
+        yield Case("range", "layer_norm", (6, width), mean=1e4)
+    for function, options in forms:
+        yield Case("range", function, (6, 200), f32, options, spread=1e15 / 4, loss="y")
+        yield Case("range", function, (6, 200), f32, options, mean=0, spread=1e-5)
+    yield Case("range", "layer_norm", (6, 768), f16, mean=1000)
+    yield Case("range", "add_layer_norm", (6, 768), bf16, mean=100)
+
+    float_parameters = {"input_bias": f32, "weight": f32, "bias": f32}
+    yield Case("rows", "layer_norm", (4096, 768), bf16, {}, float_parameters, constant_gradient=1)
+    yield Case("rows", "layer_norm", (32768, 32), bf16)
+    yield Case("rows", "layer_norm", (70001, 24), constant_gradient=0.1)
+    yield Case("rows", "add_layer_norm", (3001, 256))
+    yield Case("rows", "add_rms_norm", (67, 20000), f32, pre_norm)
+
+    for function, options in forms:
+        for dtype in (bf16, f16):
+            yield Case("mixed", function, (9, 200), dtype, options, float_parameters)
+        yield Case("mixed", function, (9, 200), f32, options, {"weight": bf16, "bias": f16})
+        yield Case("mixed", function, (9, 200), bf16, {**options, "out_dtype": f32})
+        yield Case("mixed", function, (9, 200), f32, {**options, "out_dtype": f16})
+    stream = {**pre_norm, "sum_dtype": f32, "out_dtype": bf16}
+    yield Case("mixed", "add_rms_norm", (9, 200), bf16, stream)
+    yield Case("mixed", "add_rms_norm", (9, 200), bf16, stream, {"residual": f32})
+    yield Case("mixed", "add_layer_norm", (9, 200), f16, {}, {"residual": f32})
+    yield Case("mixed", "add_layer_norm", (9, 200), f32, {**pre_norm, "sum_dtype": bf16})
+
+    for function, options in forms:
+        for dtype in (bf16, f16):
+            yield Case("options", function, (9, 200), dtype, {**options, "round_before_weight": True})
+        yield Case("options", function, (9, 200), bf16, {**options, "weight_offset": 1.0})
+        yield Case("options", function, (9, 200), f32, {**options, "eps": 0.25})
+        for name in OPERANDS[function]:
+            if name not in ("input", "residual"):
+                yield Case("options", function, (9, 200), f32, options, without=(name,))
+        bare = ("input_bias", "weight", "bias")
+        yield Case("options", function, (9, 200), bf16, options, without=bare)
+    yield Case("options", "add_layer_norm", (9, 200), f32, {**pre_norm, "alpha": 1.7})
+    yield Case("options", "add_rms_norm", (9, 200), bf16, {"alpha": -0.5})
+
+    for dtype in KERNEL_DTYPES:
+        for shape in ((70, 24), (9, 833), (3, 40000)):
+            yield Case("dropout", "add_layer_norm", shape, dtype, {"dropout_p": 0.1})
+        yield Case("dropout", "add_rms_norm", (9, 200), dtype, {**pre_norm, "dropout_p": 0.5})
+    yield Case("dropout", "add_layer_norm", (9, 200), f32, {"dropout_p": 1.0})
+
+    for name in OPERANDS["add_layer_norm"]:
+        others = tuple(other for other in OPERANDS["add_layer_norm"] if other != name)
+        yield Case("gradients", "add_layer_norm", (9, 200), frozen=others)
+        yield Case("gradients", "add_layer_norm", (2, 20000), frozen=others)
+    for loss in ("y", "h"):
+        yield Case("gradients", "add_layer_norm", (9, 200), f32, pre_norm, loss=loss)
+    for function, options in forms:
+        yield Case("inference", function, (9, 833), bf16, options, frozen=OPERANDS[function])
+        yield Case("inference", function, (2, 40000), f32, options, frozen=OPERANDS[function])
+
+
+CASES = tuple(_table())

@@ -1,0 +1,120 @@
+"""The formula in float64, and how far from it a result may be.
+
+It shares only the dropout mask with the library, so that it can judge the reference too.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse import dropout
+
+FLOAT32_ERROR = 1e-6
+OUTPUT_ROUNDINGS = 1.25
+GRADIENT_ROUNDINGS = 2.0
+_FEW_ELEMENTS = 256
+
+
+def excesses(
+    function: Callable[..., Any], arguments: Mapping[str, Any], grads: Sequence[Tensor | None] = ()
+) -> dict[str, float]:
+    """Call one of the four functions; give each result's error as a share of what is allowed.
+
+    `grads` are the incoming gradients of y and h. The keys are "y", "h", and the names of the
+    arguments that require a gradient.
+    """
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    device = tensors["input"].device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        seed = dropout.draw_seed(device)
+    result = function(**arguments)
+    outputs = result if isinstance(result, tuple) else (result,)
+
+    wide = {name: t.detach().double().requires_grad_(t.requires_grad) for name, t in tensors.items()}
+    center = function.__name__.endswith("layer_norm")
+    exact = _formula(center, {**arguments, **wide}, tensors["input"].dtype, seed, outputs[1:])
+    coarsest = max((t.dtype for t in (*tensors.values(), *outputs)), key=_spacing)
+    rounds = bool(arguments.get("round_before_weight"))
+    shares = {
+        name: excess(got, want, coarsest, OUTPUT_ROUNDINGS, rounds)
+        for name, got, want in zip("yh", outputs, exact, strict=False)
+    }
+
+    names = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    if names and grads:
+        ours = _gradients(outputs, grads, [tensors[name] for name in names])
+        theirs = _gradients(exact, grads, [wide[name] for name in names])
+        for name, got, want in zip(names, ours, theirs, strict=True):
+            shares[name] = excess(got, want, coarsest, GRADIENT_ROUNDINGS, rounds)
+    return shares
+
+
+def excess(
+    got: Tensor, exact: Tensor, dtype: torch.dtype, roundings: float, prerounded: bool = False
+) -> float:
+    """Relative L2 error over the error allowed to a call whose coarsest type is `dtype`."""
+    got, exact = got.detach(), exact.detach()
+    if got.shape != exact.shape:
+        return math.inf
+    error, size = _norm(got - exact), _norm(exact)
+    allowed = FLOAT32_ERROR * size
+    if dtype.itemsize == 2:
+        rounding = _norm(exact.to(dtype) - exact)
+        # Values that are few, or were rounded on the way, may round for free. They are allowed
+        # the typical error of the type.
+        if prerounded or exact.numel() < _FEW_ELEMENTS:
+            rounding = max(rounding, size * _spacing(dtype) / math.sqrt(12))
+        allowed = max(allowed, roundings * rounding)
+    if error == 0:
+        return 0.0
+    return error / allowed if allowed > 0 and math.isfinite(error) else math.inf
+
+
+def _formula(
+    center: bool,
+    given: Mapping[str, Any],
+    input_dtype: torch.dtype,
+    seed: Tensor,
+    returned_sum: Sequence[Tensor],
+) -> tuple[Tensor, Tensor]:
+    h = given["input"] + given.get("input_bias", 0.0)
+    if given.get("dropout_p"):
+        h = h * dropout.factors(seed, h.shape, given["dropout_p"], torch.float64)
+    exact_sum = h = given.get("alpha", 1.0) * given.get("residual", 0.0) + h
+    if returned_sum:
+        h = h + (returned_sum[0] - h).detach()
+
+    dims = tuple(range(-len(given.get("normalized_shape", [0])), 0))
+    eps = given.get("eps", 1e-5 if center else _spacing(torch.float32))
+    c = h - h.mean(dims, keepdim=True) if center else h
+    y = c / (c.square().mean(dims, keepdim=True) + eps).sqrt()
+    if given.get("round_before_weight"):
+        y = y + (y.to(input_dtype) - y).detach()
+    if "weight" in given:
+        y = y * (given["weight"] + given.get("weight_offset", 0.0))
+    return y + given.get("bias", 0.0), exact_sum
+
+
+def _gradients(
+    outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    used = [
+        (output, grad.to(output.dtype))
+        for output, grad in zip(outputs, grads, strict=False)
+        if grad is not None and output.requires_grad
+    ]
+    if not used:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    roots, incoming = zip(*used, strict=True)
+    return torch.autograd.grad(roots, inputs, incoming, materialize_grads=True)
+
+
+def _spacing(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor))

@@ -1,0 +1,214 @@
+"""The route from a public function to a kernel, a registered operator or the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from normfuse import backends, dropout, layout, operators, reference
+from normfuse.autograd import FusedNorm
+from normfuse.backends import forced
+from normfuse.backends.plan import Plan
+from normfuse.spec import KERNEL_DTYPES, Request, Spec, resolve
+from normfuse.torch_private import any_autocast, has_storage, observed, transformed
+
+Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_OPERAND_NAMES = ("input", "residual", "input_bias", "weight", "bias")
+
+# Validating a call takes longer than normalising a row. So a call that went straight to a kernel
+# is remembered by everything that validation looked at, which leaves out the row count.
+_seen: dict[object, Plan] = {}
+_MOST_SEEN = 4096
+
+
+def norm(
+    request: tuple[Any, ...],
+    input: Tensor,
+    residual: Tensor | None,
+    input_bias: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor | None,
+) -> Any:
+    """Run one call. `request` holds the fields of a `Request`, which is slower to build."""
+    plan = key = None
+    if not is_dynamo_compiling() and type(input) is Tensor and not observed():
+        try:
+            # Spelled out, because each helper call would add a few percent to a small norm.
+            # fmt: off
+            key = (
+                request, forced.name,
+                any_autocast() and torch.is_autocast_enabled(input.device.type),
+                input.dtype, input.shape[-1], input.device, input.is_neg(), has_storage(input),
+                weight is None or (
+                    type(weight), weight.dtype, weight.shape, weight.device, weight.is_neg()),
+                bias is None or (type(bias), bias.dtype, bias.shape, bias.device, bias.is_neg()),
+                residual is None or (
+                    type(residual), residual.dtype, residual.shape == input.shape,
+                    residual.device, residual.is_neg(), has_storage(residual)),
+                input_bias is None or (
+                    type(input_bias), input_bias.dtype, input_bias.shape, input_bias.device,
+                    input_bias.is_neg()),
+            )
+            # fmt: on
+            plan = _seen.get(key)
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            key = None  # not a tensor, no last dimension, nested, or unhashable
+    if plan is None or out is not None:
+        return _validated(Request(*request), (input, residual, input_bias, weight, bias), out, key)
+
+    seed = dropout.draw_seed(plan.device) if plan.drops else None
+    if is_grad_enabled() and (
+        input.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+        or (input_bias is not None and input_bias.requires_grad)
+    ):
+        result = FusedNorm.apply(input, residual, input_bias, weight, bias, seed, plan)
+        return result[0] if plan.keeps_n else result
+    y, h, _ = plan.forward(input, residual, input_bias, weight, bias, seed, None, False)
+    return y if h is None else (y, h)
+
+
+def _validated(request: Request, operands: Operands, out: Tensor | None, key: object) -> Any:
+    """The whole route: validate, bring the call to one normalised dimension, run, and fill out."""
+    if _is_ragged(operands[0]):
+        return _each_sample(request, operands, out)
+    spec, dims = resolve(request, *operands, out)
+    tensors = [tensor for tensor in (*operands, out) if tensor is not None]
+    train = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    watcher = _watcher(tensors)
+    eager = watcher is None and not is_dynamo_compiling()
+    shape, device = operands[0].shape, operands[0].device
+    backend = backends.choose(device, watcher or _uncovered(spec, operands))
+
+    given = operands
+    if out is not None:
+        if eager and device.type != "meta":
+            _check_out(request.name, out, operands)
+        if train:  # backward needs the input, and `out` may be the input
+            operands = (operands[0].clone(), *operands[1:])
+    if dims > 1:
+        operands = _map(operands, lambda tensor: tensor.flatten(-dims))
+    seed = None
+    if spec.dropout_p > 0 and watcher is None and (eager or backend != "reference"):
+        seed = dropout.draw_seed(device)
+
+    if backend == "reference":
+        y, h = reference.forward(spec, *operands, seed)
+    elif not eager:
+        operator = operators.forward if train else operators.infer
+        results = operator(*_broadcast(operands), seed, backend, *spec)
+        y, h = results[0], results[1] if spec.return_sum else None
+    else:
+        plan = backends.plan(backend, spec, device)
+        operands = _map(_broadcast(operands), Tensor.resolve_neg)
+        if key is not None and _repeatable(request, given, operands):
+            if len(_seen) >= _MOST_SEEN:
+                _seen.clear()
+            _seen[key] = plan
+        if train:
+            results = FusedNorm.apply(*operands, seed, plan)
+            y, h = (results, None) if operands[1] is None else results
+        else:
+            target = None if out is None else _writable(out, dims)
+            y, h, _ = plan.forward(*operands, seed, target, False)
+            if out is not None and target is not None:
+                torch.autograd.graph.increment_version(out)
+                return (out, h) if spec.return_sum else out
+
+    if dims > 1:
+        y = y.view(shape)
+    if out is not None:
+        y = out.copy_(y)
+    return (y, h) if spec.return_sum else y
+
+
+def _watcher(tensors: list[Tensor]) -> str | None:
+    """Who must see this call as standard torch operations, if anyone."""
+    for tensor in tensors:
+        if type(tensor) is not Tensor and type(tensor) is not Parameter:
+            return "an operand is a tensor subclass"
+    if is_dynamo_compiling():
+        watched = torch.compiler.is_exporting() or transformed()
+    else:
+        watched = observed() or not all(map(has_storage, tensors))
+    return "it runs under a tracer, a mode or a function transform" if watched else None
+
+
+def _uncovered(spec: Spec, operands: Operands) -> str | None:
+    """What the kernels do not cover in this call, if anything."""
+    input, residual = operands[:2]
+    for dtype in spec.dtypes:
+        if dtype not in KERNEL_DTYPES:
+            return "the kernels cover float32, bfloat16 and float16 only"
+    if spec.width == 0:
+        return "its rows have no elements"
+    if residual is not None and spec.dropout_p > 0:
+        if input.shape != torch.broadcast_shapes(input.shape, residual.shape):
+            return "input is broadcast after its dropout"
+    return None
+
+
+def _repeatable(request: Request, given: Operands, prepared: Operands) -> bool:
+    """Whether the next call with the same key may skip validation and preparation."""
+    changeable = any(isinstance(field, Tensor) for field in request)
+    return not changeable and all(a is b for a, b in zip(given, prepared, strict=True))
+
+
+def _broadcast(operands: Operands) -> Operands:
+    input, residual = operands[:2]
+    if residual is None or residual.shape == input.shape:
+        return operands
+    input, residual = torch.broadcast_tensors(input, residual)
+    return (input, residual, *operands[2:])
+
+
+def _map(operands: Operands, function: Any) -> Any:
+    return tuple(None if tensor is None else function(tensor) for tensor in operands)
+
+
+def _check_out(name: str, out: Tensor, operands: Operands) -> None:
+    if layout.overlaps_itself(out):
+        raise ValueError(
+            f"{name}: out has strides {out.stride()} for shape {tuple(out.shape)}, "
+            "expected each element at its own address"
+        )
+    for argument, tensor in zip(_OPERAND_NAMES, operands, strict=True):
+        if tensor is None or not layout.overlap(out, tensor):
+            continue
+        if argument not in ("input", "residual") or not layout.same_elements(out, tensor):
+            raise ValueError(
+                f"{name}: out overlaps {argument}, "
+                "expected separate memory, or exactly that of input or residual"
+            )
+
+
+def _writable(out: Tensor, dims: int) -> Tensor | None:
+    """`out` as the kernels can fill it, or None if it needs torch's `copy_` and its checks."""
+    if out.is_neg() or (out.is_inference() and not torch.is_inference_mode_enabled()):
+        return None
+    if dims > 1:
+        return out.flatten(-dims) if out.is_contiguous() else None
+    return None if layout.row_stride(out) is None else out
+
+
+def _is_ragged(input: object) -> bool:
+    """Strided nested tensors, which nn.TransformerEncoder makes, have no shape to validate."""
+    return isinstance(input, Tensor) and input.is_nested and input.layout == torch.strided
+
+
+def _each_sample(request: Request, operands: Operands, out: Tensor | None) -> Tensor:
+    input, residual, *parameters = operands
+    assert input is not None
+    if residual is not None or out is not None:
+        raise TypeError(
+            f"{request.name}: input is a strided nested tensor, "
+            "expected a dense or jagged one when residual or out is given"
+        )
+    input_bias, weight, bias = parameters
+    samples = [norm(request, row, None, input_bias, weight, bias, None) for row in input.unbind()]
+    return torch.nested.as_nested_tensor(samples)

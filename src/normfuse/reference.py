@@ -1,0 +1,115 @@
+"""The operation in plain torch: its definition, the fallback, and its higher derivatives.
+
+    h = alpha * residual + dropout(input + input_bias)
+    c = h - mean(h)                      (RMSNorm: c = h)
+    n = c / sqrt(mean(c * c) + eps)
+    y = n * (weight + weight_offset) + bias
+
+The symbols are those of docs/mathematics.md and of both sets of kernels.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse import dropout
+from normfuse.spec import Spec
+
+
+def forward(
+    spec: Spec,
+    input: Tensor,
+    residual: Tensor | None,
+    input_bias: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Return y, and h if it was asked for. Without a seed, dropout is torch's own."""
+    wide = spec.compute_dtype
+    h = input.to(wide)
+    if input_bias is not None:
+        h = h + input_bias.to(wide)
+    if seed is not None:
+        h = h * dropout.factors(seed, h.shape, spec.dropout_p, wide)
+    elif spec.dropout_p > 0:
+        h = F.dropout(h, spec.dropout_p)
+    if residual is not None:
+        h = spec.alpha * residual.to(wide) + h
+
+    returned = None
+    if spec.return_sum:
+        returned = h.to(spec.sum_dtype).contiguous()
+        h = _rounded(h, spec.sum_dtype)
+
+    y, _ = _normalize(spec, h)
+    if spec.round_before_weight:
+        y = _rounded(y, spec.input_dtype)
+    if weight is not None:
+        y = y * (weight.to(wide) + spec.weight_offset)
+    if bias is not None:
+        y = y + bias.to(wide)
+    return y.to(spec.out_dtype).contiguous(), returned
+
+
+def backward(
+    spec: Spec,
+    dy: Tensor | None,
+    dh: Tensor | None,
+    h: Tensor,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    """The gradients of input, residual, input_bias, weight and bias, themselves differentiable.
+
+        g = dy * (weight + weight_offset)
+        dh += (g - mean(g) - n * mean(g * n)) / sqrt(mean(c * c) + eps)     (RMSNorm: no mean(g))
+    """
+    wide = spec.compute_dtype
+    dh = torch.zeros_like(h, dtype=wide) if dh is None else dh.to(wide)
+    dweight = None
+    if dy is not None:
+        dy = dy.to(wide)
+        n, deviation = _normalize(spec, h.to(wide))
+        g = dy if weight is None else dy * (weight.to(wide) + spec.weight_offset)
+        centered = g - _mean(g) if spec.center else g
+        dh = dh + (centered - n * _mean(g * n)) / deviation
+        dweight = dy * (_rounded(n, spec.input_dtype) if spec.round_before_weight else n)
+    dinput = dh if seed is None else dh * dropout.factors(seed, h.shape, spec.dropout_p, wide)
+
+    terms = (dinput, spec.alpha * dh, dinput, dweight, dy)
+    shapes = [h.shape] * 2 + [h.shape[-1:]] * 3
+    return [
+        term.sum_to_size(shape).to(dtype) if need and term is not None else None
+        for term, shape, dtype, need in zip(terms, shapes, spec.operand_dtypes, needs, strict=True)
+    ]
+
+
+def _normalize(spec: Spec, h: Tensor) -> tuple[Tensor, Tensor]:
+    """Return n and sqrt(mean(c * c) + eps)."""
+    c = h
+    if spec.center:
+        # Measured from the first element, the mean of a constant row is exact. A large mean is
+        # rounded all the same, and the second subtraction removes what that leaves behind.
+        first = h[..., :1]
+        c = h - (first + _mean(h - first)).detach()
+        c = c - _mean(c)
+    variance = _mean(c * c)
+    # An infinite variance would give zeros, and hide the overflow.
+    deviation = torch.sqrt(variance.masked_fill(variance == math.inf, math.nan) + spec.eps)
+    return c / deviation, deviation
+
+
+def _mean(x: Tensor) -> Tensor:
+    return x.mean(-1, keepdim=True)
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x with the precision of `dtype`. Its gradient passes through unrounded, as in the kernels."""
+    if dtype == x.dtype:
+        return x
+    return x + (x.to(dtype).to(x.dtype) - x).detach()

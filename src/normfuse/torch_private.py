@@ -1,0 +1,51 @@
+"""Every use of torch's private API, each with its reason. tests/test_tracing.py exercises them."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# The public query needs a device type, which costs more to look up than this whole call.
+any_autocast = torch._C._is_any_autocast_enabled
+
+# False for the wrappers that `autograd.grad(is_grads_batched=True)` passes, whose type is Tensor.
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+
+
+def observed() -> bool:
+    """Whether a tracer, mode or transform must see each operation. No public call says so."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (_len_torch_function_stack() and _function_mode_watches())
+    )
+
+
+def transformed() -> bool:
+    """The part of `observed` that holds inside torch.compile: torch.func and forward mode."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _function_mode_watches() -> bool:
+    # `torch.set_default_device` is a function mode too, but it only changes factory functions.
+    modes = torch.overrides._get_current_function_mode_stack()
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def constant_under_compile(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,116 @@
+import os
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import normfuse
+from normfuse import backends, dispatch
+from normfuse.backends import cpu
+from normfuse.backends.plan import Plan
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
+ON_GPU = pytest.param("triton-gpu", marks=GPU)
+INTERPRETED = pytest.param(
+    "triton-interpreted", marks=pytest.mark.skipif(HAS_GPU, reason="runs on the GPU instead")
+)
+EVERY_ISA = [f"cpu-{isa}" for isa in cpu.INSTRUCTION_SETS]
+
+
+class Target(NamedTuple):
+    backend: str
+    device: torch.device
+    calls: Counter
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device.type == "cpu"
+
+    def randn(self, *shape, dtype=torch.float32, grad=False):
+        return torch.randn(shape, device=self.device).to(dtype).requires_grad_(grad)
+
+    def tensor(self, values, dtype=torch.float32, grad=False):
+        return torch.tensor(values, dtype=dtype, device=self.device, requires_grad=grad)
+
+
+def forget_backends():
+    cpu.load.cache_clear()
+    backends.plan.cache_clear()
+    backends._native_or_warn.cache_clear()
+    dispatch._seen.clear()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_backends():
+    forget_backends()
+    yield
+    forget_backends()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How often the kernels' forward and backward ran."""
+    counts = Counter()
+
+    def count(name):
+        original = getattr(Plan, name)
+
+        def counted(*args, **kwargs):
+            counts[name] += 1
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(Plan, name, counted)
+
+    count("forward")
+    count("backward")
+    return counts
+
+
+def _forced(request, monkeypatch, calls):
+    backend, _, variant = request.param.partition("-")
+    if backend == "cpu":
+        if variant not in cpu.load().supported:
+            pytest.skip(f"this processor lacks {variant}")
+        monkeypatch.setenv("NORMFUSE_CPU_ISA", variant)
+        request.getfixturevalue("fresh_backends")
+        assert cpu.load().isa == variant
+    with normfuse.use_backend(backend):  # which raises, where it cannot serve, and never falls back
+        yield Target(backend, torch.device("cuda:0" if variant == "gpu" else "cpu"), calls)
+
+
+@pytest.fixture(params=["reference", *EVERY_ISA, INTERPRETED, ON_GPU])
+def target(request, monkeypatch, calls):
+    """Every back end and instruction set, forced."""
+    yield from _forced(request, monkeypatch, calls)
+
+
+@pytest.fixture(params=[*EVERY_ISA, INTERPRETED, ON_GPU])
+def kernels(request, monkeypatch, calls):
+    """The same without the reference."""
+    yield from _forced(request, monkeypatch, calls)
+
+
+@pytest.fixture(params=["cpu", pytest.param("triton", marks=GPU)])
+def native(request, calls):
+    """Each device with the back end that it gets by default."""
+    return Target(request.param, torch.device("cpu" if request.param == "cpu" else "cuda:0"), calls)

@@ -1,0 +1,92 @@
+"""The table of cases against float64, on every back end and instruction set."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from normfuse.check.cases import CASES, LAYOUTS, OPERANDS, Case
+from normfuse.check.oracle import excess, excesses
+from normfuse.spec import KERNEL_DTYPES
+
+
+def assert_accurate(case, target):
+    target.calls.clear()
+    torch.manual_seed(0)
+    shares = case.run(target.device)
+    assert max(shares.values()) <= 1, shares
+    wanted = set(OPERANDS[case.function]) - set(case.without) - set(case.frozen)
+    assert wanted <= shares.keys()
+    if target.backend != "reference":
+        assert target.calls["forward"] == 1
+        assert target.calls["backward"] == bool(wanted and "y" in case.loss)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_case(case, target):
+    if target.interpreted and case.group == "rows":
+        case = dataclasses.replace(case, shape=(case.shape[0] // 12, case.shape[1]))
+    assert_accurate(case, target)
+
+
+@st.composite
+def random_cases(draw):
+    function = draw(st.sampled_from(list(OPERANDS)))
+    names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
+    leading = draw(st.lists(st.integers(1, 6), max_size=2))
+    optional = {
+        "eps": st.sampled_from([0.0, 1e-12, 1e-3]),
+        "weight_offset": st.sampled_from([1.0, -0.25]),
+        "round_before_weight": st.just(True),
+        "out_dtype": dtypes,
+    }
+    if function.startswith("add_"):
+        optional |= {
+            "alpha": st.sampled_from([-1.0, 0.3, 2.0]),
+            "dropout_p": st.sampled_from([0.1, 0.7]),
+            "return_sum": st.just(True),
+        }
+    options = draw(st.fixed_dictionaries({}, optional=optional))
+    if "return_sum" in options and draw(st.booleans()):
+        options["sum_dtype"] = draw(dtypes)
+    return Case(
+        "random",
+        function,
+        (*leading, draw(st.integers(8, 1100))),
+        draw(dtypes),
+        options,
+        draw(st.dictionaries(names, dtypes, max_size=2)),
+        without=tuple(draw(st.sets(st.sampled_from(["input_bias", "weight", "bias"])))),
+        frozen=tuple(draw(st.sets(names))),
+        layout=draw(st.sampled_from(list(LAYOUTS))),
+        mean=draw(st.sampled_from([0.0, 1.0, -5.0])),
+    )
+
+
+def test_random_calls(target):
+    @settings(phases=[Phase.generate], max_examples=20 if target.backend == "triton" else 150)
+    @given(random_cases())
+    def check(case):
+        assert_accurate(case, target)
+
+    check()
+
+
+def test_the_rule_rejects_torchs_large_means():
+    def layer_norm(**arguments):
+        return F.layer_norm(**arguments)
+
+    arguments, _ = Case("", "layer_norm", (6, 833), mean=1e4).build(torch.device("cpu"))
+    assert excesses(layer_norm, arguments)["y"] > 10
+
+
+def test_the_rule_rejects_truncation_and_nan():
+    exact = torch.randn(1000, dtype=torch.float64)
+    truncated = (exact.float().view(torch.int32) & -65536).view(torch.float32)
+    assert excess(exact.bfloat16(), exact, torch.bfloat16, 1.25) == pytest.approx(0.8)
+    assert excess(truncated, exact, torch.bfloat16, 1.25) > 1.5
+    assert excess(exact * math.nan, exact, torch.float32, 1.25) == math.inf
