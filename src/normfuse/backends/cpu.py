@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from normfuse import dropout
-from normfuse.backends.plan import Plan, UnavailableError, keeps_n
+from normfuse.backends.plan import Plan, UnavailableError
 from normfuse.spec import Spec
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
@@ -53,14 +53,16 @@ class CpuPlan(Plan):
     def __init__(self, spec: Spec, device: torch.device) -> None:
         super().__init__(spec, device)
         library = load()
+        types = {spec.input_dtype, spec.residual_dtype, spec.sum_dtype, spec.out_dtype} - {None}
+        storage = str(spec.input_dtype) if len(types) == 1 else "mixed"
+        rounding = str(spec.input_dtype if spec.round_before_weight else torch.float32)
         options = (
-            *(library.isa, spec.width, spec.center, keeps_n(spec)),
-            str(spec.input_dtype if spec.round_before_weight else torch.float32),
+            *(library.isa, spec.width, storage, rounding, spec.center, self.keeps_n),
             *(spec.eps, spec.alpha, spec.weight_offset),
             *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
         )
-        self._forward = library.module.make_forward(*options)
-        self._backward = library.module.make_backward(*options)
+        self._forward = library.module.bind_forward(*options)
+        self._backward = library.module.bind_backward(*options)
 
     def launch_forward(self, *tensors: Tensor | None) -> None:  # type: ignore[override]
         self._forward(get_num_threads(), *tensors)

@@ -50,6 +50,15 @@ class Cell(NamedTuple):
     def case(self) -> Case:
         return OPERATIONS[self.operation].case((self.rows, self.width), DTYPES[self.dtype])
 
+    def __str__(self) -> str:
+        return f"{self.operation} {self.dtype} {self.rows}x{self.width}"
+
+    @property
+    def shape_name(self) -> str:
+        """The same for the shapes that differ between dtypes only to keep their size."""
+        large = (self.rows, self.width) == large_shape(self.width, self.dtype)
+        return f"256 MiB x{self.width}" if large else f"{self.rows}x{self.width}"
+
     @property
     def input_bytes(self) -> int:
         return self.rows * self.width * DTYPES[self.dtype].itemsize
@@ -75,9 +84,10 @@ def grid(
             return ((4096, 1024), large_shape(4096, dtype))
         return (*GPU_SHAPES, *(large_shape(width, dtype) for width in GPU_WIDTHS))
 
-    return [
+    cells = [
         Cell(operation, dtype, *shape)
         for operation in operations or OPERATIONS
         for dtype in dtypes or (("float32", "bfloat16") if quick else DTYPES)
         for shape in shapes or default_shapes(dtype)
     ]
+    return list(dict.fromkeys(cells))

@@ -15,7 +15,7 @@ from normfuse import dropout
 FLOAT32_ERROR = 1e-6
 OUTPUT_ROUNDINGS = 1.25
 GRADIENT_ROUNDINGS = 2.0
-_FEW_ELEMENTS = 256
+_FEW_ELEMENTS = 128
 
 
 def excesses(
@@ -63,9 +63,9 @@ def excess(
     allowed = FLOAT32_ERROR * size
     if dtype.itemsize == 2:
         rounding = _norm(exact.to(dtype) - exact)
-        # Values that are few, or were rounded on the way, may round for free. They are allowed
-        # the typical error of the type.
-        if prerounded or exact.numel() < _FEW_ELEMENTS:
+        if exact.numel() < _FEW_ELEMENTS:  # a few values may round luckily: take the worst case
+            rounding = size * _spacing(dtype) / 2
+        elif prerounded:  # these may round for free: take the typical case
             rounding = max(rounding, size * _spacing(dtype) / math.sqrt(12))
         allowed = max(allowed, roundings * rounding)
     if error == 0:

@@ -1,0 +1,79 @@
+// What the binding, the scheduler and the kernels pass to each other. Plain data only: a function
+// defined here could be compiled for AVX-512 and then picked by the linker for every processor.
+#pragma once
+
+#include <cstdint>
+
+namespace normfuse {
+
+using Index = std::int64_t;
+
+enum class Type { float32, bfloat16, float16, mixed };
+
+// Scratch rows are padded to a multiple of this many floats, the widest step of any kernel.
+constexpr Index kPadding = 32;
+// A tile has at most this many rows, and at least one.
+constexpr Index kMostTileRows = 16;
+
+// The compiled form of a Spec.
+struct Options {
+  Index width;
+  Type storage;   // the type of every tensor of the input's shape, or mixed
+  Type rounding;  // what n is rounded to before the weight
+  bool center;
+  bool keeps_n;
+  float eps, alpha, weight_offset;
+  std::int32_t threshold;  // of dropout, as in normfuse/dropout.py
+  float scale;
+};
+
+// A tensor of the input's shape. Null data means that it is absent.
+struct Rows {
+  char* data;
+  Index pitch;  // bytes from one row to the next
+  Type type;
+  bool stream;  // write past the caches; every row is then aligned to a cache line
+};
+
+// One value for each column.
+struct Columns {
+  char* data;
+  Index step;  // bytes from one value to the next
+  Type type;
+  bool prepared;  // padded float32 in the kernel's lane order, with any offset added
+};
+
+struct Forward {
+  Options options;
+  Index rows;
+  Rows input, residual, y, kept;
+  Columns input_bias, weight, bias;
+  const std::uint32_t* seed;
+  float* stats;  // planes of `rows` floats: rstd, then shift and offset where backward needs them
+};
+
+enum Sum { kInputBiasSum, kWeightSum, kBiasSum, kSums };
+
+struct Backward {
+  Options options;
+  Index rows;
+  Rows dy, dh, kept, dinput, dresidual;
+  Columns weight;
+  Columns sums[kSums];  // the parameters' gradients
+  const std::uint32_t* seed;
+  const float* stats;
+};
+
+// One instruction set's code for one storage type. Each function runs on the calling thread.
+struct Kernels {
+  void (*prepare)(const Columns& parameter, float offset, Index width, float* prepared);
+  // Rows [begin, end), `tile` at a time. With a residual, scratch holds `tile` padded rows.
+  void (*forward)(const Forward&, Index begin, Index end, Index tile, float* scratch);
+  // The same, leaving these rows' share of each sum in partials. Both buffers hold kSums padded rows.
+  void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
+                   float* partials);
+  // Adds up columns [begin, end) of `groups` consecutive partials, into the parameters' gradients.
+  void (*finish)(const Backward&, const float* partials, Index groups, Index begin, Index end);
+};
+
+}  // namespace normfuse

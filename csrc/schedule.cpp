@@ -1,0 +1,148 @@
+#include "schedule.h"
+
+#include <algorithm>
+#include <memory>
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace normfuse {
+namespace {
+
+constexpr Index kCacheLine = 64;
+constexpr Index kElementsPerThread = 16384;  // less takes about as long as waking a thread
+constexpr Index kTileElements = 2048;        // a tile and its parameters stay in L1
+constexpr Index kMostGroups = 128;
+constexpr Index kHugePageBytes = Index{4} << 20;
+constexpr Index kStreamBytes = Index{16} << 20;
+
+Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+Index padded(Index width) { return ceil_div(width, kPadding) * kPadding; }
+Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
+
+// One uninitialised allocation, handed out in pieces that are aligned to a cache line.
+class Scratch {
+ public:
+  explicit Scratch(Index floats) : memory_(new float[floats + kCacheLine]), next_(memory_.get()) {
+    next_ += (-reinterpret_cast<std::uintptr_t>(next_) % kCacheLine) / sizeof(float);
+  }
+  float* take(Index floats) { return (next_ += floats) - floats; }
+
+ private:
+  std::unique_ptr<float[]> memory_;
+  float* next_;
+};
+
+int workers_for(Index elements, Index tasks, int threads) {
+  return int(std::max<Index>(1, std::min({elements / kElementsPerThread, tasks, Index{threads}})));
+}
+
+// Calls work(worker, begin, end) on even shares of [0, tasks).
+template <class Work>
+void share(Index tasks, int workers, [[maybe_unused]] int threads, Work work) {
+#if defined(_OPENMP)
+  if (workers > 1) {
+    // Always torch's full team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel num_threads(threads)
+    {
+      const int worker = omp_get_thread_num(), team = std::min(workers, omp_get_num_threads());
+      if (worker < team) work(worker, tasks * worker / team, tasks * (worker + 1) / team);
+    }
+    return;
+  }
+#endif
+  work(0, 0, tasks);
+}
+
+// Converting a parameter once pays when many rows use it. Otherwise the kernel reads it in place.
+void prepare(const Kernels& kernels, Columns& parameter, float offset, const Options& options,
+             Index rows, Scratch& scratch) {
+  if (!parameter.data) return;
+  const bool readable = offset == 0 && parameter.step == size_of(parameter.type) &&
+                        (parameter.type == options.storage || options.storage == Type::mixed);
+  if (readable && (parameter.type == Type::float32 || rows < 8)) return;
+  float* prepared = scratch.take(padded(options.width));
+  kernels.prepare(parameter, offset, options.width, prepared);
+  parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
+}
+
+void prepare_output(Rows& output, Index rows, Index width) {
+  const Index row_bytes = width * size_of(output.type), bytes = rows * row_bytes;
+  if (!output.data || output.pitch != row_bytes) return;
+  const auto address = reinterpret_cast<std::uintptr_t>(output.data);
+#if defined(MADV_HUGEPAGE)
+  // A large output is usually fresh memory, whose page faults cost more than the norm.
+  if (bytes >= kHugePageBytes) {
+    constexpr Index kHugePage = Index{2} << 20;
+    const Index skipped = -address % kHugePage;
+    madvise(output.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+  output.stream = bytes >= kStreamBytes && (address | row_bytes) % kCacheLine == 0;
+}
+
+}  // namespace
+
+bool threaded() {
+#if defined(_OPENMP)
+  return true;
+#else
+  return false;
+#endif
+}
+
+void run(const Kernels& kernels, Forward call, int threads) {
+  const Options& options = call.options;
+  const Index rows = call.rows, width = options.width, stride = padded(width);
+  if (rows == 0) return;
+  const Index tile = std::clamp<Index>(kTileElements / width, 1, kMostTileRows);
+  const int workers = workers_for(rows * width, rows, threads);
+  const Index each = call.residual.data ? tile * stride : 0;
+
+  Scratch scratch(3 * stride + workers * each);
+  prepare(kernels, call.input_bias, 0, options, rows, scratch);
+  prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
+  prepare(kernels, call.bias, 0, options, rows, scratch);
+  prepare_output(call.y, rows, width);
+  prepare_output(call.kept, rows, width);
+  float* sums = scratch.take(workers * each);
+  share(rows, workers, threads, [&](int worker, Index begin, Index end) {
+    kernels.forward(call, begin, end, tile, sums + worker * each);
+  });
+}
+
+void run(const Kernels& kernels, Backward call, int threads) {
+  const Options& options = call.options;
+  const Index rows = call.rows, width = options.width, stride = padded(width);
+  const Index tile = std::clamp<Index>(kTileElements / width, 4, kMostTileRows);
+  // Each group of rows has its own partial sums. Groups depend on the shape alone, so the
+  // parameters' gradients do not depend on the threads. One costs about as much as a row.
+  const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
+  const Index groups = std::min(ceil_div(rows, fewest), kMostGroups);
+  const int workers = workers_for(rows * width, groups, threads);
+  const Index each = kSums * stride;
+
+  Scratch scratch(stride + (workers + groups) * each);
+  prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
+  prepare_output(call.dinput, rows, width);
+  prepare_output(call.dresidual, rows, width);
+  float* pending = scratch.take(workers * each);
+  float* partials = scratch.take(groups * each);
+  share(groups, workers, threads, [&](int worker, Index begin, Index end) {
+    for (Index group = begin; group < end; ++group) {
+      kernels.backward(call, rows * group / groups, rows * (group + 1) / groups, tile,
+                       pending + worker * each, partials + group * each);
+    }
+  });
+
+  const Index packs = stride / kPadding;
+  share(packs, workers_for(groups * width, packs, threads), threads, [&](int, Index begin, Index end) {
+    kernels.finish(call, partials, groups, begin * kPadding, std::min(end * kPadding, width));
+  });
+}
+
+}  // namespace normfuse

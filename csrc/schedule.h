@@ -1,0 +1,12 @@
+// Runs a whole call: scratch memory, tile sizes and threads.
+#pragma once
+
+#include "call.h"
+
+namespace normfuse {
+
+bool threaded();
+void run(const Kernels& kernels, Forward call, int threads);
+void run(const Kernels& kernels, Backward call, int threads);
+
+}  // namespace normfuse

@@ -1,0 +1,156 @@
+// Packs to and from memory. This file owns the storage types, the tails and the order of lanes.
+#pragma once
+
+#include "pack.h"
+
+namespace normfuse::NORMFUSE_ISA {
+
+// One row of a tensor.
+struct Row {
+  char* data;
+  Type type;
+  bool stream;
+};
+
+NORMFUSE_INLINE Row row_of(const Rows& rows, Index row) {
+  return {rows.data + row * rows.pitch, rows.type, rows.stream};
+}
+
+NORMFUSE_INLINE Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
+
+// Access to tensors that all have the type `storage`. The mixed form tests each tensor's own type,
+// which spares one kernel for each combination.
+//
+// All-bfloat16 calls keep even columns in a pack's first vector and odd ones in its second, because
+// widening is then one shift and one mask. Their NaNs come from bfloat16 values, from arithmetic or
+// from prepare(), so none has a payload that rounding could carry into the sign.
+template <Type storage>
+struct Storage {
+  static constexpr bool kSplit = storage == Type::bfloat16;
+
+  static NORMFUSE_INLINE Type resolve(Type type) { return storage == Type::mixed ? type : storage; }
+
+  // The column of each lane within its pack.
+  static NORMFUSE_INLINE Ints first_columns() { return lane_numbers() * (kSplit ? 2 : 1); }
+  static NORMFUSE_INLINE Ints second_columns() { return first_columns() + (kSplit ? 1 : kLanes); }
+
+  template <class Extent>
+  static NORMFUSE_INLINE Pack load(Row row, Index column, Extent extent) {
+    const char* at = row.data + column * size_of(resolve(row.type));
+    const int first = extent.count, second = extent.count - kLanes;
+    if constexpr (kSplit) return widen_pairs(read<Bits>(at, 2 * first));
+    if (resolve(row.type) == Type::float32) {
+      return {read<Vec>(at, 4 * first), read<Vec>(at + sizeof(Vec), 4 * second)};
+    }
+    return {widen(read<Halves>(at, 2 * first), row.type),
+            widen(read<Halves>(at + sizeof(Halves), 2 * second), row.type)};
+  }
+
+  // Returns the values as they were stored.
+  template <class Extent>
+  static NORMFUSE_INLINE Pack store(Row row, Index column, Extent extent, Pack x) {
+    char* at = row.data + column * size_of(resolve(row.type));
+    const auto emit = [&](auto... parts) NORMFUSE_LAMBDA {
+      int bytes = extent.count * size_of(resolve(row.type));
+      if (Extent::whole && row.stream) {
+        ((stream(at, parts), at += sizeof(parts)), ...);
+      } else {
+        ((write(at, parts, bytes), at += sizeof(parts), bytes -= sizeof(parts)), ...);
+      }
+    };
+    if constexpr (kSplit) {
+      const Bits pairs = join_halves(round_to_high_half(x.a) >> 16, round_to_high_half(x.b));
+      emit(pairs);
+      return widen_pairs(pairs);
+    }
+    if (resolve(row.type) == Type::float32) {
+      emit(x.a, x.b);
+      return x;
+    }
+    const Halves a = narrow(x.a, row.type), b = narrow(x.b, row.type);
+    emit(a, b);
+    return {widen(a, row.type), widen(b, row.type)};
+  }
+
+  template <class Extent>
+  static NORMFUSE_INLINE Pack load(const Columns& parameter, Index column, Extent extent) {
+    if (storage != Type::float32 && parameter.prepared) {
+      return get((const float*)parameter.data + column);
+    }
+    return load(Row{parameter.data, parameter.type, false}, column, extent);
+  }
+
+  // Asks for a pack's cache lines ahead of their use.
+  static NORMFUSE_INLINE void prefetch(Row row, Index column) {
+    const char* at = row.data + column * size_of(resolve(row.type));
+    __builtin_prefetch(at, 0, 2);
+    if (kPack * size_of(resolve(row.type)) > 64) __builtin_prefetch(at + 64, 0, 2);
+  }
+
+  // x with the precision of `type`.
+  static NORMFUSE_INLINE Pack rounded(Pack x, Type type) {
+    if (storage == Type::float32 || type == Type::float32) return x;
+    if constexpr (kSplit) {
+      return {(Vec)(round_to_high_half(x.a) & 0xFFFF0000), (Vec)(round_to_high_half(x.b) & 0xFFFF0000)};
+    }
+    return {widen(narrow(x.a, type), type), widen(narrow(x.b, type), type)};
+  }
+
+  template <class Extent>
+  static NORMFUSE_INLINE Pack zero_outside(Pack x, Extent extent) {
+    if constexpr (Extent::whole) return x;
+    return {first_columns() < extent.count ? x.a : Vec{},
+            second_columns() < extent.count ? x.b : Vec{}};
+  }
+
+  // Turns a parameter of any type and stride into float32 in this storage's lane order.
+  static void prepare(const Columns& parameter, float offset, Index width, float* prepared) {
+    const Index size = size_of(parameter.type);
+    sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+      char gathered[4 * kPack], *at = parameter.data + column * parameter.step;
+      if (parameter.step != size) {
+        for (int i = 0; i < extent.count; ++i) {
+          std::memcpy(gathered + i * size, at + i * parameter.step, size);
+        }
+        at = gathered;
+      }
+      const Row row{at, parameter.type, false};
+      Pack x;
+      if (parameter.type == storage) {
+        x = load(row, 0, extent);
+      } else {
+        x = Storage<Type::mixed>::load(row, 0, extent);
+        x = {clear_nan_payloads(x.a), clear_nan_payloads(x.b)};
+        if constexpr (kSplit) {
+          x = {shuffle(x.a, x.b, [](int i) { return 2 * i; }),
+               shuffle(x.a, x.b, [](int i) { return 2 * i + 1; })};
+        }
+      }
+      put(prepared + column, offset == 0 ? x : x + both(offset));
+    });
+  }
+
+  // Stores a pack, in this storage's lane order, into a dense gradient of any type.
+  template <class Extent>
+  static NORMFUSE_INLINE void store(const Columns& gradient, Index column, Extent extent, Pack x) {
+    if constexpr (kSplit) {
+      x = {shuffle(x.a, x.b, [](int i) { return i / 2 + i % 2 * kLanes; }),
+           shuffle(x.a, x.b, [](int i) { return (i + kLanes) / 2 + i % 2 * kLanes; })};
+    }
+    Storage<Type::mixed>::store(Row{gradient.data, gradient.type, false}, column, extent, x);
+  }
+
+ private:
+  static NORMFUSE_INLINE Pack widen_pairs(Bits pairs) {
+    return {(Vec)(pairs << 16), (Vec)(pairs & 0xFFFF0000)};
+  }
+  static NORMFUSE_INLINE Vec widen(Halves halves, Type type) {
+    return resolve(type) == Type::float16 ? from_float16(halves) : (Vec)(zero_extend(halves) << 16);
+  }
+  static NORMFUSE_INLINE Halves narrow(Vec x, Type type) {
+    if (resolve(type) == Type::float16) return to_float16(x);
+    return __builtin_convertvector(round_to_high_half(clear_nan_payloads(x)) >> 16, Halves);
+  }
+};
+
+}  // namespace normfuse::NORMFUSE_ISA

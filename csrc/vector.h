@@ -1,0 +1,223 @@
+// The vector type, and everything that differs between instruction sets.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "call.h"
+
+#if defined(NORMFUSE_AVX512) || defined(NORMFUSE_AVX2)
+#include <immintrin.h>
+#elif defined(NORMFUSE_NEON)
+#include <arm_neon.h>
+#endif
+
+#define NORMFUSE_INLINE inline __attribute__((always_inline))
+#define NORMFUSE_LAMBDA __attribute__((always_inline))
+
+namespace normfuse::NORMFUSE_ISA {
+
+#if defined(NORMFUSE_AVX512)
+constexpr int kLanes = 16;
+#elif defined(NORMFUSE_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// ---- Lanes
+
+NORMFUSE_INLINE Vec splat(float value) { return value - Vec{}; }
+
+template <class Pick, int... lane>
+NORMFUSE_INLINE Vec shuffle(Vec a, Vec b, Pick pick, std::integer_sequence<int, lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, pick(lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{pick(lane)...});
+#endif
+}
+
+// Lane i of the result is lane pick(i) of a followed by b.
+template <class Pick>
+NORMFUSE_INLINE Vec shuffle(Vec a, Vec b, Pick pick) {
+  return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>{});
+}
+
+NORMFUSE_INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Lane r of the result is the sum of the lanes of rows[r]. Every row is added up in the same order,
+// so its sum does not depend on its place.
+template <int count = kLanes>
+NORMFUSE_INLINE Vec sum_each(const Vec* rows) {
+  if constexpr (count == 1) {
+    return rows[0];
+  } else {
+    constexpr int half = count / 2;
+    const Vec a = sum_each<half>(rows), b = sum_each<half>(rows + half);
+    const Vec own = shuffle(a, b, [](int i) { return i & half ? i + kLanes : i; });
+    const Vec other = shuffle(a, b, [](int i) { return i & half ? i : i + kLanes; });
+    return own + shuffle(other, other, [](int i) { return i ^ half; });
+  }
+}
+
+// The low 16 bits of each lane from `low`, and the high 16 from `high`.
+NORMFUSE_INLINE Bits join_halves(Bits low, Bits high) {
+#if defined(NORMFUSE_AVX2)
+  return (Bits)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
+#else
+  return (low & 0xFFFF) | (high & 0xFFFF0000);
+#endif
+}
+
+// ---- Arithmetic
+
+// a * b + c, rounded once except on the baseline.
+NORMFUSE_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(NORMFUSE_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(NORMFUSE_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(NORMFUSE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+NORMFUSE_INLINE Vec sqrt(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);  // one instruction
+  return x;
+}
+
+// ---- Memory
+
+// Copies an even number of bytes under `size`, in a few moves where memcpy would be a call.
+template <int size>
+NORMFUSE_INLINE void copy_under(char* to, const char* from, int bytes) {
+  if constexpr (size > 2) {
+    if (bytes & (size / 2)) {
+      std::memcpy(to, from, size / 2);
+      to += size / 2, from += size / 2;
+    }
+    copy_under<size / 2>(to, from, bytes);
+  }
+}
+
+// Reads the first `bytes` of a vector, and touches no memory after them. The rest is zero.
+template <class V>
+NORMFUSE_INLINE V read(const char* from, int bytes = sizeof(V)) {
+  V value{};
+  if (bytes >= int{sizeof(V)}) {
+    std::memcpy(&value, from, sizeof(V));
+  } else if (bytes > 0) {
+#if defined(NORMFUSE_AVX512)
+    const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+    std::memcpy(&value, &wide, sizeof(V));
+#else
+    char buffer[sizeof(V)] = {};
+    copy_under<sizeof(V)>(buffer, from, bytes);
+    std::memcpy(&value, buffer, sizeof(V));
+#endif
+  }
+  return value;
+}
+
+template <class V>
+NORMFUSE_INLINE void write(char* to, V value, int bytes = sizeof(V)) {
+  if (bytes >= int{sizeof(V)}) {
+    std::memcpy(to, &value, sizeof(V));
+  } else if (bytes > 0) {
+#if defined(NORMFUSE_AVX512)
+    __m512i wide{};
+    std::memcpy(&wide, &value, sizeof(V));
+    _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, wide);
+#else
+    char buffer[sizeof(V)];
+    std::memcpy(buffer, &value, sizeof(V));
+    copy_under<sizeof(V)>(to, buffer, bytes);
+#endif
+  }
+}
+
+// An aligned write that does not first read the cache line. finish_streams() must follow.
+template <class V>
+NORMFUSE_INLINE void stream(char* to, V value) {
+#if defined(NORMFUSE_AVX512) || defined(NORMFUSE_AVX2)
+  if constexpr (sizeof(V) == 16) _mm_stream_si128((__m128i*)to, (__m128i)value);
+  if constexpr (sizeof(V) == 32) _mm256_stream_si256((__m256i*)to, (__m256i)value);
+#else
+  write(to, value);
+#endif
+#if defined(NORMFUSE_AVX512)
+  if constexpr (sizeof(V) == 64) _mm512_stream_si512((__m512i*)to, (__m512i)value);
+#endif
+}
+
+NORMFUSE_INLINE void finish_streams() {
+#if defined(NORMFUSE_AVX512) || defined(NORMFUSE_AVX2)
+  _mm_sfence();
+#endif
+}
+
+// ---- Conversions. Narrowing rounds to nearest even.
+
+NORMFUSE_INLINE Bits zero_extend(Halves halves) {
+#if defined(NORMFUSE_AVX512)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)halves);
+#elif defined(NORMFUSE_AVX2)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+  return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+NORMFUSE_INLINE Vec from_float16(Halves halves) {
+#if defined(NORMFUSE_AVX512)
+  return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)halves);
+#elif defined(NORMFUSE_AVX2)
+  return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(NORMFUSE_NEON)
+  return vcvt_f32_f16((float16x4_t)halves);
+#else
+  const Ints all = (Ints)zero_extend(halves), size = all & 0x7FFF;
+  const Ints normal = (size << 13) + ((127 - 15) << 23);
+  const Ints subnormal = (Ints)(__builtin_convertvector(size, Vec) * 0x1p-24f);
+  const Ints wide = size < 0x400 ? subnormal : size < 0x7C00 ? normal : normal | 0x7F800000;
+  return (Vec)((Bits)wide | ((Bits)(all ^ size) << 16));
+#endif
+}
+
+NORMFUSE_INLINE Halves to_float16(Vec x) {
+#if defined(NORMFUSE_AVX512)
+  return (Halves)_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(NORMFUSE_AVX2)
+  return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(NORMFUSE_NEON)
+  return (Halves)vcvt_f16_f32(x);
+#else
+  const Ints size = (Ints)x & 0x7FFFFFFF;
+  const Ints normal = (size - ((127 - 15) << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+  // Floats near 0.5 are spaced as float16's subnormals are, so the addition does the rounding.
+  const Ints subnormal = (Ints)((Vec)size + 0.5f) - (Ints)splat(0.5f);
+  Ints narrow = size < (127 - 14) << 23 ? subnormal : normal;
+  narrow = size < (127 + 16) << 23 ? narrow : 0x7C00 | ((size > 0x7F800000) & 0x200);
+  return __builtin_convertvector((Bits)narrow | (((Bits)x >> 16) & 0x8000), Halves);
+#endif
+}
+
+// The high half of each lane is x as a bfloat16. A NaN survives only if its low half is clear.
+NORMFUSE_INLINE Bits round_to_high_half(Vec x) { return (Bits)x + 0x7FFF + (((Bits)x >> 16) & 1); }
+
+NORMFUSE_INLINE Vec clear_nan_payloads(Vec x) { return x == x ? x : splat(__builtin_nanf("")); }
+
+}  // namespace normfuse::NORMFUSE_ISA

@@ -1,0 +1,80 @@
+"""Results as tables and as a chart."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from normfuse.bench.results import Measurement, Results, geometric_mean
+from normfuse.tables import table
+
+_MODES = {"forward": "forward", "training": "forward + backward", "backward": "backward"}
+
+
+def tables(results: Results) -> Iterator[Table | Text]:
+    for mode, clock, measurements in results.series():
+        columns = ("cell", "µs", "fastest peer", "its µs", "ratio", "spread", "GB/s", "copy GB/s")
+        yield table(f"{_MODES[mode]}, {clock} time", columns, map(_row, measurements))
+    yield table(
+        "Against the fastest peer in each cell",
+        ("", "cells", "geometric mean", "worst", "in"),
+        [
+            (title, len(group), f"{geometric_mean(group):.2f}x", f"{worst.ratio:.2f}x", worst.cell)
+            for title, group in _groups(results)
+            for worst in [min(group, key=lambda measurement: measurement.ratio)]
+        ],
+    )
+    yield Text(", ".join(f"{name}: {value}" for name, value in results.machine.items()))
+    for name, reason in results.skipped.items():
+        yield Text(f"skipped {name}: {reason}")
+
+
+def chart(results: Results, path: Path) -> None:
+    """One dot a cell: its speed-up over the fastest peer, by shape."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import NullLocator
+
+    groups = [(title, group) for title, group in _groups(results) if "dropout" not in title][:2]
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure.suptitle(f"normfuse on {results.machine['device']}", parse_math=False)
+    panels = figure.subplots(1, max(1, len(groups)), sharey=True, squeeze=False)[0]
+    for axes, (title, group) in zip(panels, groups, strict=False):
+        shapes = list(dict.fromkeys(m.cell.shape_name for m in group))
+        operations = list(dict.fromkeys(m.cell.operation for m in group))
+        for index, operation in enumerate(operations):
+            dots = [m for m in group if m.cell.operation == operation]
+            nudge = 0.15 * (index - (len(operations) - 1) / 2)
+            places = [shapes.index(m.cell.shape_name) + nudge for m in dots]
+            axes.scatter(places, [m.ratio for m in dots], s=16, label=operation)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_title(f"{title}: geometric mean {geometric_mean(group):.2f}x", fontsize=10)
+        axes.set_xticks(range(len(shapes)), shapes, rotation=40, ha="right", fontsize=8)
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter("{x:g}x")
+        axes.yaxis.set_minor_locator(NullLocator())
+        axes.grid(axis="y", alpha=0.3)
+    panels[0].set_ylabel("speed-up over the fastest peer (a dot for each dtype)")
+    if groups:
+        panels[0].legend(fontsize=8)
+    figure.savefig(path, dpi=110)
+
+
+def _groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
+    """What is averaged together. Dropout stands apart, because it would inflate the mean."""
+    for drops in (False, True):
+        for mode, clock, measurements in results.series():
+            group = [
+                m for m in measurements if m.ratios and (m.cell.operation == "dropout") == drops
+            ]
+            if group:
+                yield f"{'dropout, ' if drops else ''}{_MODES[mode]}, {clock} time", group
+
+
+def _row(m: Measurement) -> tuple[object, ...]:
+    race = ("",) * 4
+    if m.fastest_peer:
+        spread = f"{min(m.ratios):.2f}-{max(m.ratios):.2f}"
+        race = (m.fastest_peer, f"{m.seconds(m.fastest_peer) * 1e6:.1f}", f"{m.ratio:.2f}x", spread)
+    speeds = (f"{m.bytes / seconds / 1e9:.0f}" for seconds in (m.seconds(), m.copy_seconds))
+    return (m.cell, f"{m.seconds() * 1e6:.1f}", *race, *speeds)

@@ -1,0 +1,61 @@
+"""`normfuse check`."""
+
+import math
+import multiprocessing
+import os
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
+from typing import Annotated
+
+import torch
+import typer
+
+from normfuse import backends, machine
+from normfuse.check.cases import CASES
+from normfuse.cli.common import fail, progress, served_device, show
+from normfuse.tables import table
+
+
+def check(
+    device: Annotated[
+        list[str] | None, typer.Option(help="cpu, cuda or cuda:N. Repeatable. Default: all.")
+    ] = None,
+) -> None:
+    """Run the accuracy cases against float64 on this machine's devices."""
+    failures = []
+    for name in device or map(str, machine.devices()):
+        target = served_device(name)
+        shares = defaultdict(list)
+        for case, (share, detail) in zip(CASES, _run_all(target), strict=True):
+            shares[case.group].append(share)
+            if share > 1:
+                failures.append(f"{target}: {case}: {detail}")
+        rows = [
+            (group, len(found), f"{max(found):.0%}", "ok" if max(found) <= 1 else "FAILED")
+            for group, found in shares.items()
+        ]
+        title = f"{machine.device_name(target)}: {machine.backend_status(target)}"
+        show(table(title, ("group", "cases", "worst share of the allowed error", "result"), rows))
+    if failures:
+        show(*failures)
+        fail(f"{len(failures)} cases failed")
+
+
+def _run_all(device: torch.device) -> list[tuple[float, str]]:
+    # On a GPU most of the time goes to compiling, which processes can share out.
+    workers = min(os.cpu_count() or 1, 8)
+    with progress() as bar, ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        outcomes = (map if device.type == "cpu" else pool.map)(_run, range(len(CASES)), repeat(device))
+        return list(bar.track(outcomes, len(CASES), description=f"checking {device}"))
+
+
+def _run(index: int, device: torch.device) -> tuple[float, str]:
+    torch.manual_seed(0)
+    try:
+        with backends.use_backend(backends.NATIVE[device.type]):
+            shares = CASES[index].run(device)
+    except Exception as error:  # on untried hardware, the other cases are still worth seeing
+        return math.inf, f"{type(error).__name__}: {error}"
+    worst = max(shares, key=lambda name: shares[name])
+    return shares[worst], f"{worst} has {shares[worst]:.3g} times the allowed error"

@@ -1,0 +1,21 @@
+"""`normfuse info`."""
+
+import torch
+
+from normfuse import machine
+from normfuse.cli.common import show
+from normfuse.tables import table
+
+
+def info() -> None:
+    """Show versions, threads, and which back end serves each device."""
+    rows = [(str(d), machine.device_name(d), machine.backend_status(d)) for d in machine.devices()]
+    if not torch.cuda.is_available():
+        built = torch.version.cuda or torch.version.hip
+        why = "torch finds no GPU" if built else "this build of torch has no GPU support"
+        rows.append(("cuda", "none", f"none, because {why}"))
+    show(
+        table("Versions", ("package", "version"), machine.versions().items()),
+        table("Devices", ("device", "name", "back end"), rows),
+        f"CPU threads: {torch.get_num_threads()}",
+    )

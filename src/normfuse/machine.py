@@ -1,0 +1,44 @@
+"""What this machine has: versions, devices, and the back end that serves each."""
+
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import normfuse
+from normfuse import backends
+
+_PACKAGES = ("apache-tvm-ffi", "triton", "onnxruntime", "liger-kernel", "quack-kernels")
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "normfuse": normfuse.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for package in _PACKAGES:
+        found |= {package: each.version for each in metadata.distributions(name=package)}
+    return found
+
+
+def devices() -> list[torch.device]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [torch.device("cpu"), *gpus]
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.machine()
+
+
+def backend_status(device: torch.device) -> str:
+    """The device's back end and what it runs, or why the reference stands in."""
+    name = backends.NATIVE[device.type]
+    reason = backends.why_unavailable(name, device)
+    return f"reference, because {reason}" if reason else f"{name} ({backends.describe(name, device)})"
