@@ -37,8 +37,19 @@ class BackwardKernel {
       rows.first = first;
       rows.count = end - first < tile ? end - first : tile;
       rows.ahead = call.rows - first >= 2 * tile ? tile : 0;
-      if (needs_dh) take_means(call, rows);
-      differentiate(call, rows, needs_dh, pending);
+      const float* stats = call.stats + first;
+      bool usual = call.dinput.data && !call.dresidual.data && !call.seed &&
+                   call.options.rounding == Type::float32;
+      for (int r = 0; r < rows.count; ++r) {
+        rows.rstd[r] = stats[r];
+        if (!center || keeps_n) continue;
+        rows.shift[r] = stats[call.rows + r], rows.offset[r] = stats[2 * call.rows + r];
+        usual &= rows.shift[r] == 0;
+      }
+      S::with_form(usual, call.weight, {}, [&](auto form) NORMFUSE_LAMBDA {
+        if (needs_dh) take_means<form>(call, rows);
+        differentiate<form>(call, rows, needs_dh, pending);
+      });
       if (tiles % kTilesPerCarry != 0 && first + tile < end) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA {
         Pack total = get(partials + at), rest = get(pending + at);
@@ -53,67 +64,76 @@ class BackwardKernel {
   struct Tile {
     Index first, ahead;
     int count;
+    Vec rstd, shift, offset, mean_g, minus_mean_gn;  // a lane for each row
     Vec totals[kLanes], dots[kLanes];
-    Vec mean_g, minus_mean_gn;
     RowMask masks[kLanes];
   };
 
   // The passes copy what they use out of `call`: to the compiler, any store might change it.
 
-  static NORMFUSE_INLINE Pack normalized(Pack kept, const float* rstd, Index plane) {
+  template <bool usual>
+  static NORMFUSE_INLINE Pack normalized(Pack kept, const Tile& tile, int r) {
     if (keeps_n) return kept;
-    return (center ? kept - both(rstd[plane]) - both(rstd[2 * plane]) : kept) * both(*rstd);
+    if (center && !usual) kept = kept - both(tile.shift[r]);
+    return (center ? kept - both(tile.offset[r]) : kept) * both(tile.rstd[r]);
   }
 
+  template <Form form>
   static __attribute__((noinline)) void take_means(const Backward& call, Tile& tile) {
+    constexpr bool usual = form != Form::any;
     const Columns weight = call.weight;
-    const Index width = call.options.width, plane = call.rows;
+    const Index width = call.options.width;
     for (int r = 0; r < tile.count; ++r) {
-      const Index row = tile.first + r;
-      const Row dy = row_of(call.dy, row), kept = row_of(call.kept, row);
-      const float* rstd = call.stats + row;
+      const Row dy = row_of(call.dy, tile.first + r), kept = row_of(call.kept, tile.first + r);
       const Pack sums = sum_row(width, [&](Index column, auto extent, Pack& total,
                                            Pack& dot) NORMFUSE_LAMBDA {
         Pack g = S::load(dy, column, extent);
-        if (weight.data) g = g * S::load(weight, column, extent);
+        if (usual || weight.data) g = g * S::template load<form>(weight, column, extent);
         if (center) total = total + g;
-        dot = fma(g, normalized(S::load(kept, column, extent), rstd, plane), dot);
+        dot = fma(g, normalized<usual>(S::load(kept, column, extent), tile, r), dot);
       });
       tile.totals[r] = sums.a, tile.dots[r] = sums.b;
-      if (call.seed) tile.masks[r] = RowMask::of(call.seed, row);
+      if (!usual && call.seed) tile.masks[r] = RowMask::of(call.seed, tile.first + r);
     }
     if (center) tile.mean_g = sum_each(tile.totals) / float(width);
     tile.minus_mean_gn = sum_each(tile.dots) / -float(width);
   }
 
-  static __attribute__((noinline)) void differentiate(const Backward& shared, const Tile& tile,
+  template <Form form>
+  static __attribute__((noinline)) void differentiate(const Backward& call, const Tile& tile,
                                                       bool needs_dh, float* pending) {
-    const Backward call = shared;
-    const Options& options = call.options;
+    constexpr bool usual = form != Form::any;
+    const Options options = call.options;
+    const Columns weight = call.weight;
+    const Rows dys = call.dy, kepts = call.kept, dhs = call.dh;
+    const Rows dinputs = call.dinput, dresiduals = call.dresidual;
+    const bool drops = !usual && call.seed;
     const Index stride = padded(options.width), first = tile.first, ahead = tile.ahead;
     const int count = tile.count;
     sweep(0, options.width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
-      const Pack gain = call.weight.data ? S::load(call.weight, column, extent) : both(1);
+      const Pack gain = usual || weight.data ? S::template load<form>(weight, column, extent) : both(1);
       Pack sums[kSums] = {};
       for (int r = 0; r < count; ++r) {
         const Index row = first + r;
-        S::prefetch(row_of(call.dy, row + ahead), column);
-        S::prefetch(row_of(call.kept, row + ahead), column);
-        const Pack dy = S::load(row_of(call.dy, row), column, extent);
-        const Pack kept = S::load(row_of(call.kept, row), column, extent);
-        const Pack n = normalized(kept, call.stats + row, call.rows);
-        sums[kWeightSum] = fma(dy, S::rounded(n, options.rounding), sums[kWeightSum]);
+        S::prefetch(row_of(dys, row + ahead), column);
+        S::prefetch(row_of(kepts, row + ahead), column);
+        const Pack dy = S::load(row_of(dys, row), column, extent);
+        const Pack n = normalized<usual>(S::load(row_of(kepts, row), column, extent), tile, r);
+        sums[kWeightSum] = fma(dy, usual ? n : S::rounded(n, options.rounding), sums[kWeightSum]);
         if (center) sums[kBiasSum] = sums[kBiasSum] + dy;
-        if (!needs_dh) continue;
+        if (!usual && !needs_dh) continue;
 
         const Pack g = center ? dy * gain - both(tile.mean_g[r]) : dy * gain;
-        Pack dh = fma(n, both(tile.minus_mean_gn[r]), g) * both(call.stats[row]);
-        if (call.dh.data) dh = dh + S::load(row_of(call.dh, row), column, extent);
-        if (call.dresidual.data) {
-          S::store(row_of(call.dresidual, row), column, extent, dh * both(options.alpha));
+        Pack dh = fma(n, both(tile.minus_mean_gn[r]), g) * both(tile.rstd[r]);
+        if (!keeps_n && dhs.data) {
+          S::prefetch(row_of(dhs, row + ahead), column);
+          dh = dh + S::load(row_of(dhs, row), column, extent);
         }
-        if (call.seed) dh = dh * tile.masks[r].template factors<S>(column, options);
-        if (call.dinput.data) S::store(row_of(call.dinput, row), column, extent, dh);
+        if (!usual && dresiduals.data) {
+          S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
+        }
+        if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
+        if (usual || dinputs.data) S::store(row_of(dinputs, row), column, extent, dh);
         sums[kInputBiasSum] = sums[kInputBiasSum] + dh;
       }
       for (int sum = 0; sum < kSums; ++sum) {

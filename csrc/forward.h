@@ -37,18 +37,25 @@ class ForwardKernel {
         variance = sum_each(energies) / width - offset * offset;
       };
 
-      measure(call, first, count, scratch, totals, energies);
+      if constexpr (add) {
+        const Columns& parameter = call.input_bias.data ? call.input_bias : call.weight;
+        S::with_form(!call.seed, parameter, {}, [&](auto form) NORMFUSE_LAMBDA {
+          measure<form>(call, first, count, scratch, totals, energies);
+        });
+      } else {
+        measure<Form::any>(call, first, count, scratch, totals, energies);
+      }
       take_moments();
+      bool shifted = false;
       if constexpr (center) {
         const Ints precise = offset * offset <= variance;
-        bool again = false;
         for (int r = 0; r < count; ++r) {
           if (__builtin_expect(precise[r], -1)) continue;
           shift[r] = offset[r];
           const Pack sums = measure_shifted(call, first + r, scratch + r * stride, shift[r]);
-          totals[r] = sums.a, energies[r] = sums.b, again = true;
+          totals[r] = sums.a, energies[r] = sums.b, shifted = true;
         }
-        if (again) take_moments();
+        if (shifted) take_moments();
       }
       // An infinite variance would give zeros, and hide the overflow.
       Vec rstd = 1 / sqrt((variance > 0 ? variance : Vec{}) + options.eps);
@@ -56,7 +63,10 @@ class ForwardKernel {
 
       const Vec stats[] = {rstd, shift, offset};
       const Index ahead = end - first >= 2 * tile ? tile : 0;
-      normalize(call, first, count, ahead, scratch, stats);
+      const bool usual = !shifted && options.rounding == Type::float32;
+      S::with_form(usual, call.weight, call.bias, [&](auto form) NORMFUSE_LAMBDA {
+        normalize<form>(call, first, count, ahead, scratch, stats);
+      });
       for (int plane = 0; call.stats && plane < (center && !options.keeps_n ? 3 : 1); ++plane) {
         write((char*)(call.stats + plane * call.rows + first), stats[plane], 4 * count);
       }
@@ -73,11 +83,13 @@ class ForwardKernel {
   }
 
   // The sums of h and h * h for each row. With a residual, h is left in scratch.
+  template <Form form>
   static __attribute__((noinline)) void measure(const Forward& call, Index first, int count,
                                                 float* scratch, Vec* totals, Vec* energies) {
     const Options options = call.options;
     const Columns input_bias = call.input_bias;
-    const bool drops = call.seed, returns_sum = call.kept.data && !options.keeps_n;
+    const bool drops = form == Form::any && call.seed;
+    const bool returns_sum = call.kept.data && !options.keeps_n;
     for (int r = 0; r < count; ++r, scratch += padded(options.width)) {
       const Index row = first + r;
       const Row input = row_of(call.input, row), residual = row_of(call.residual, row);
@@ -87,7 +99,7 @@ class ForwardKernel {
                                                    Pack& energy) NORMFUSE_LAMBDA {
         Pack h = S::load(input, column, extent);
         if constexpr (add) {
-          if (input_bias.data) h = h + S::load(input_bias, column, extent);
+          if (input_bias.data) h = h + S::template load<form>(input_bias, column, extent);
           if (drops) h = h * mask.factors<S>(column, options);
           h = fma(both(options.alpha), S::load(residual, column, extent), h);
           if (returns_sum) h = S::store(kept, column, extent, h);
@@ -115,10 +127,12 @@ class ForwardKernel {
   }
 
   // Writes y. Meanwhile nothing else reads memory, so it fetches the rows `ahead` of these.
+  template <Form form>
   static __attribute__((noinline)) void normalize(const Forward& call, Index first, int count,
                                                   Index ahead, const float* scratch,
                                                   const Vec* stats) {
     const Options options = call.options;
+    constexpr bool usual = form != Form::any;
     const Columns weight = call.weight, bias = call.bias;
     const bool keeps_n = add && call.kept.data && options.keeps_n;
     for (int r = 0; r < count; ++r, scratch += padded(options.width)) {
@@ -131,13 +145,17 @@ class ForwardKernel {
       sweep(0, options.width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
         S::prefetch(next_input, column);
         if (add) S::prefetch(next_residual, column);
-        const Pack h = reload(input, scratch, column, extent);
-        Pack n = (center ? h - shift - offset : h) * rstd;
+        Pack c = reload(input, scratch, column, extent);
+        if (center && !usual) c = c - shift;
+        Pack n = (center ? c - offset : c) * rstd;
         if (keeps_n) S::store(kept, column, extent, n);
-        n = S::rounded(n, options.rounding);
-        const Pack gain = weight.data ? S::load(weight, column, extent) : both(1);
-        const bool shifts = center && bias.data;
-        S::store(y, column, extent, shifts ? fma(n, gain, S::load(bias, column, extent)) : n * gain);
+        if (!usual) n = S::rounded(n, options.rounding);
+        const Pack gain = usual || weight.data ? S::template load<form>(weight, column, extent) : both(1);
+        if (center && __builtin_expect(bias.data != nullptr, true)) {
+          S::store(y, column, extent, fma(n, gain, S::template load<form>(bias, column, extent)));
+        } else {
+          S::store(y, column, extent, n * gain);
+        }
       });
     }
   }

@@ -18,6 +18,10 @@ NORMFUSE_INLINE Row row_of(const Rows& rows, Index row) {
 
 NORMFUSE_INLINE Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
 
+// Each pass is compiled for the usual call, whose loop then tests no option, and for any call. They
+// give the same bits. The usual call has a weight, which is either prepared or read as it is stored.
+enum class Form { prepared, stored, any };
+
 // Access to tensors that all have the type `storage`. The mixed form tests each tensor's own type,
 // which spares one kernel for each combination.
 //
@@ -72,12 +76,26 @@ struct Storage {
     return {widen(a, row.type), widen(b, row.type)};
   }
 
-  template <class Extent>
+  template <Form form, class Extent>
   static NORMFUSE_INLINE Pack load(const Columns& parameter, Index column, Extent extent) {
-    if (storage != Type::float32 && parameter.prepared) {
+    if (form == Form::any ? parameter.prepared : form == Form::prepared) {
       return get((const float*)parameter.data + column);
     }
     return load(Row{parameter.data, parameter.type, false}, column, extent);
+  }
+
+  // Calls pass(form) with the form that suits the parameters, as a compile-time constant.
+  template <class Pass>
+  static NORMFUSE_INLINE void with_form(bool usual, const Columns& weight, const Columns& other,
+                                        Pass pass) {
+    if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
+      // Prepared float32 differs from stored float32 in nothing but its padding.
+      if constexpr (storage != Type::float32) {
+        if (weight.prepared) return pass(std::integral_constant<Form, Form::prepared>{});
+      }
+      return pass(std::integral_constant<Form, Form::stored>{});
+    }
+    pass(std::integral_constant<Form, Form::any>{});
   }
 
   // Asks for a pack's cache lines ahead of their use.

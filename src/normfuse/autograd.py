@@ -9,7 +9,7 @@ from torch import Tensor
 from normfuse import reference
 from normfuse.backends.plan import Plan, keeps_n
 from normfuse.spec import Spec
-from normfuse.torch_private import has_storage, observed
+from normfuse.torch_private import direct_apply, has_storage, observed
 
 
 class FusedNorm(torch.autograd.Function):
@@ -45,6 +45,9 @@ class FusedNorm(torch.autograd.Function):
             return *plan.backward(dy, dkept, kept, stats, weight, seed, needs), None, None
         grads = differentiable_backward(plan.spec, dy, dkept, kept, stats, weight, seed, needs)
         return *grads, None, None
+
+
+fused_norm = direct_apply(FusedNorm)
 
 
 def differentiable_backward(

@@ -1,5 +1,7 @@
 """The route from a public function to a kernel, a registered operator or the reference."""
 
+import inspect
+import sys
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from normfuse import backends, dropout, layout, operators, reference
-from normfuse.autograd import FusedNorm
+from normfuse.autograd import fused_norm
 from normfuse.backends import forced
 from normfuse.backends.plan import Plan
 from normfuse.spec import KERNEL_DTYPES, Request, Spec, resolve
@@ -18,7 +20,8 @@ Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | N
 _OPERAND_NAMES = ("input", "residual", "input_bias", "weight", "bias")
 
 # Validating a call takes longer than normalising a row. So a call that went straight to a kernel
-# is remembered by everything that validation looked at, which leaves out the row count.
+# is remembered by its options and types. Shapes, devices and storage are left to the plan, which
+# checks them before it writes; the CPU's does so in C++, for free.
 _seen: dict[object, Plan] = {}
 _MOST_SEEN = 4096
 
@@ -33,48 +36,51 @@ def norm(
     out: Tensor | None,
 ) -> Any:
     """Run one call. `request` holds the fields of a `Request`, which is slower to build."""
-    plan = key = None
-    if not is_dynamo_compiling() and type(input) is Tensor and not observed():
+    key = None
+    if out is None and not is_dynamo_compiling() and type(input) is Tensor and not observed():
         try:
             # Spelled out, because each helper call would add a few percent to a small norm.
             # fmt: off
             key = (
                 request, forced.name,
                 any_autocast() and torch.is_autocast_enabled(input.device.type),
-                input.dtype, input.shape[-1], input.device, input.is_neg(), has_storage(input),
-                weight is None or (
-                    type(weight), weight.dtype, weight.shape, weight.device, weight.is_neg()),
-                bias is None or (type(bias), bias.dtype, bias.shape, bias.device, bias.is_neg()),
+                input.dtype, input.device, input.is_neg(),
+                weight is None or (type(weight), weight.dtype, weight.is_neg()),
+                bias is None or (type(bias), bias.dtype, bias.is_neg()),
                 residual is None or (
-                    type(residual), residual.dtype, residual.shape == input.shape,
-                    residual.device, residual.is_neg(), has_storage(residual)),
-                input_bias is None or (
-                    type(input_bias), input_bias.dtype, input_bias.shape, input_bias.device,
-                    input_bias.is_neg()),
+                    type(residual), residual.dtype, residual.is_neg(),
+                    (shape := input.shape) == residual.shape, shape[-1],
+                    input_bias is None or (type(input_bias), input_bias.dtype, input_bias.is_neg()),
+                ),
             )
             # fmt: on
             plan = _seen.get(key)
         except (AttributeError, IndexError, RuntimeError, TypeError):
-            key = None  # not a tensor, no last dimension, nested, or unhashable
-    if plan is None or out is not None:
-        return _validated(Request(*request), (input, residual, input_bias, weight, bias), out, key)
-
-    seed = dropout.draw_seed(plan.device) if plan.drops else None
-    if is_grad_enabled() and (
-        input.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias is not None and bias.requires_grad)
-        or (residual is not None and residual.requires_grad)
-        or (input_bias is not None and input_bias.requires_grad)
-    ):
-        result = FusedNorm.apply(input, residual, input_bias, weight, bias, seed, plan)
-        return result[0] if plan.keeps_n else result
-    y, h, _ = plan.forward(input, residual, input_bias, weight, bias, seed, None, False)
-    return y if h is None else (y, h)
+            plan = key = None  # not a tensor, no last dimension, nested, or unhashable
+        if plan is not None:
+            seed = dropout.draw_seed(plan.device) if plan.drops else None
+            try:
+                if is_grad_enabled() and (
+                    input.requires_grad
+                    or (weight is not None and weight.requires_grad)
+                    or (bias is not None and bias.requires_grad)
+                    or (residual is not None and residual.requires_grad)
+                    or (input_bias is not None and input_bias.requires_grad)
+                ):
+                    result = fused_norm(input, residual, input_bias, weight, bias, seed, plan)
+                    return result[0] if plan.keeps_n else result
+                y, h, _ = plan.forward(input, residual, input_bias, weight, bias, seed, None, False)
+                return y if h is None else (y, h)
+            except (BufferError, IndexError, RuntimeError, ValueError):
+                pass  # an operand does not fit the plan: the whole route will say how, or serve it
+    return _validated(Request(*request), (input, residual, input_bias, weight, bias), out, key)
 
 
 def _validated(request: Request, operands: Operands, out: Tensor | None, key: object) -> Any:
     """The whole route: validate, bring the call to one normalised dimension, run, and fill out."""
+    for operand in (*operands, out):
+        if isinstance(operand, torch.fx.Proxy):
+            return _record(operand, request, operands, out)
     if _is_ragged(operands[0]):
         return _each_sample(request, operands, out)
     spec, dims = resolve(request, *operands, out)
@@ -111,7 +117,7 @@ def _validated(request: Request, operands: Operands, out: Tensor | None, key: ob
                 _seen.clear()
             _seen[key] = plan
         if train:
-            results = FusedNorm.apply(*operands, seed, plan)
+            results = fused_norm(*operands, seed, plan)
             y, h = (results, None) if operands[1] is None else results
         else:
             target = None if out is None else _writable(out, dims)
@@ -194,6 +200,14 @@ def _writable(out: Tensor, dims: int) -> Tensor | None:
     if dims > 1:
         return out.flatten(-dims) if out.is_contiguous() else None
     return None if layout.row_stride(out) is None else out
+
+
+def _record(proxy: torch.fx.Proxy, request: Request, operands: Operands, out: Tensor | None) -> Any:
+    """Symbolic tracing knows no dtypes or shapes, so its graph gets a call to the public function."""
+    function = getattr(sys.modules["normfuse"], request.name)
+    given = {**request._asdict(), **dict(zip(_OPERAND_NAMES, operands, strict=True)), "out": out}
+    arguments = {name: given[name] for name in inspect.signature(function).parameters}
+    return proxy.tracer.create_proxy("call_function", function, (), arguments)
 
 
 def _is_ragged(input: object) -> bool:

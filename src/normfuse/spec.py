@@ -97,7 +97,10 @@ def resolve(
     if name.startswith("add_"):
         residual = _check_tensor(name, "residual", residual, input, allowed)
         shape = _broadcast(name, shape, tuple(residual.shape))
-        natural_dtype = torch.result_type(input, residual)
+        if input.ndim == 0:  # as in torch's addition, a scalar does not widen a tensor
+            natural_dtype = residual.dtype
+        elif residual.ndim > 0:
+            natural_dtype = torch.promote_types(input.dtype, residual.dtype)
         if not shape:
             raise ValueError(f"{name}: input has shape (), expected at least one dimension")
         normalized = shape[-1:]

@@ -1,7 +1,7 @@
 """Every use of torch's private API, each with its reason. tests/test_tracing.py exercises them."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,6 +43,12 @@ def _function_mode_watches() -> bool:
     # `torch.set_default_device` is a function mode too, but it only changes factory functions.
     modes = torch.overrides._get_current_function_mode_stack()
     return not all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves transforms and takes 5 µs."""
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return apply
 
 
 def constant_under_compile(function: _Function) -> _Function:

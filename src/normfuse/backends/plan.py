@@ -15,7 +15,7 @@ class UnavailableError(RuntimeError):
 
 
 class Plan(ABC):
-    """The kernels for one Spec on one device. Callers have validated the operands against it.
+    """The kernels for one Spec on one device.
 
     Forward hands backward two tensors, `kept` and `stats`:
 
@@ -119,7 +119,10 @@ class Plan(ABC):
         kept: Tensor | None,
         stats: Tensor | None,
     ) -> None:
-        """Fill y, kept and stats. y may be input or residual."""
+        """Fill y, kept and stats. y may be input or residual.
+
+        Raises ValueError, with nothing written, for a wrong width, device or storage.
+        """
 
     @abstractmethod
     def launch_backward(

@@ -90,6 +90,7 @@ class TritonPlan(Plan):
     ) -> None:
         spec, tile = self.spec, self._forward_tile
         rows = input.numel() // spec.width
+        self._check(input, residual, input_bias=input_bias, weight=weight, bias=bias)
         if rows == 0:
             return
         unit, pitches = self._pitches(input, residual, y)
@@ -154,6 +155,16 @@ class TritonPlan(Plan):
                 (width, tile.rows, tile.block),
                 variant=wanted,
             )
+
+    def _check(self, input: Tensor, residual: Tensor | None, **parameters: Tensor | None) -> None:
+        shape = (self.spec.width,)
+        if input.shape[-1:] != shape or (residual is not None and residual.device != self.device):
+            raise ValueError(f"normfuse: expected rows of {shape} on {self.device}")
+        for name, tensor in parameters.items():
+            if tensor is None:
+                continue
+            if tensor.shape != shape or tensor.device != self.device or not tensor.data_ptr():
+                raise ValueError(f"normfuse: expected {name} to have storage for {shape} on {self.device}")
 
     def _pitches(self, *tensors: Tensor | None) -> tuple[int, list[int]]:
         """The largest unit, up to one vector, that divides every row stride; and those in units."""
