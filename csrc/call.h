@@ -13,7 +13,7 @@ enum class Type { float32, bfloat16, float16, mixed };
 // Scratch rows are padded to a multiple of this many floats, the widest step of any kernel.
 constexpr Index kPadding = 32;
 // A tile has at most this many rows, and at least one.
-constexpr Index kMostTileRows = 16;
+constexpr Index kMostTileRows = 32;
 
 // The compiled form of a Spec.
 struct Options {
@@ -46,6 +46,7 @@ struct Columns {
 struct Forward {
   Options options;
   Index rows;
+  bool far;  // too large for L2, so worth prefetching
   Rows input, residual, y, kept;
   Columns input_bias, weight, bias;
   const std::uint32_t* seed;
@@ -57,6 +58,7 @@ enum Sum { kInputBiasSum, kWeightSum, kBiasSum, kSums };
 struct Backward {
   Options options;
   Index rows;
+  bool far;  // too large for L2, so worth prefetching
   Rows dy, dh, kept, dinput, dresidual;
   Columns weight;
   Columns sums[kSums];  // the parameters' gradients

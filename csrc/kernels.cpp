@@ -5,22 +5,28 @@
 namespace normfuse::NORMFUSE_ISA {
 namespace {
 
-template <template <class, bool, bool> class Kernel, class S>
-auto variant(bool first, bool second) {
-  if (first) return second ? Kernel<S, true, true>::run : Kernel<S, true, false>::run;
-  return second ? Kernel<S, false, true>::run : Kernel<S, false, false>::run;
+template <template <class, class, bool, bool> class Kernel, class S, class W>
+auto variant(bool center, bool flag) {
+  if (center) return flag ? Kernel<S, W, true, true>::run : Kernel<S, W, true, false>::run;
+  return flag ? Kernel<S, W, false, true>::run : Kernel<S, W, false, false>::run;
+}
+
+template <template <class, class, bool, bool> class Kernel, class S>
+auto variant(const Options& options, bool flag) {
+  if (options.width == Width16::of(options)) return variant<Kernel, S, Width16>(options.center, flag);
+  return variant<Kernel, S, AnyWidth>(options.center, flag);
 }
 
 template <class S>
 void forward(const Forward& call, Index begin, Index end, Index tile, float* scratch) {
-  const auto run = variant<ForwardKernel, S>(call.options.center, call.residual.data);
+  const auto run = variant<ForwardKernel, S>(call.options, call.residual.data);
   run(call, begin, end, tile, scratch);
 }
 
 template <class S>
 void backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,
               float* partials) {
-  const auto run = variant<BackwardKernel, S>(call.options.center, call.options.keeps_n);
+  const auto run = variant<BackwardKernel, S>(call.options, call.options.keeps_n);
   run(call, begin, end, tile, scratch, partials);
 }
 

@@ -6,7 +6,7 @@
 namespace normfuse::NORMFUSE_ISA {
 
 constexpr Index kPack = 2 * kLanes;
-static_assert(kPadding % kPack == 0 && kLanes <= kMostTileRows);
+static_assert(kPadding % kPack == 0 && kMostTileRows % kLanes == 0);
 
 struct Pack {
   Vec a, b;
@@ -44,6 +44,18 @@ NORMFUSE_INLINE void sweep(Index begin, Index end, Step step) {
   Index column = begin;
   for (; column + kPack <= end; column += kPack) step(column, Whole{});
   if (column < end) step(column, Tail{int(end - column)});
+}
+
+// The same from column 0, two packs a turn: step(column, extent, even).
+template <class Step>
+NORMFUSE_INLINE void sweep_unrolled(Index width, Step step) {
+  Index column = 0;
+  for (; column + 2 * kPack <= width; column += 2 * kPack) {
+    step(column, Whole{}, true);
+    step(column + kPack, Whole{}, false);
+  }
+  if (column + kPack <= width) step(column, Whole{}, true), column += kPack;
+  if (column < width) step(column, Tail{int(width - column)}, true);
 }
 
 // Moves `pending` into `total` and leaves behind what that rounded away, as in Kahan's summation.

@@ -15,10 +15,12 @@ namespace {
 
 constexpr Index kCacheLine = 64;
 constexpr Index kElementsPerThread = 16384;  // less takes about as long as waking a thread
-constexpr Index kTileElements = 2048;        // a tile and its parameters stay in L1
+constexpr Index kTileBytes = 8192;           // a tile and its parameters stay in L1
 constexpr Index kMostGroups = 128;
-constexpr Index kHugePageBytes = Index{4} << 20;
-constexpr Index kStreamBytes = Index{16} << 20;
+constexpr Index kHugePageBytes = Index{4} << 20;  // of one output
+// The bytes of a whole call past which it outgrows L2, and a typical L3.
+constexpr Index kFarBytes = Index{2} << 20;
+constexpr Index kStreamBytes = Index{24} << 20;
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 Index padded(Index width) { return ceil_div(width, kPadding) * kPadding; }
@@ -70,7 +72,13 @@ void prepare(const Kernels& kernels, Columns& parameter, float offset, const Opt
   parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
 }
 
-void prepare_output(Rows& output, Index rows, Index width) {
+Index bytes_of(std::initializer_list<Rows> tensors, Index elements) {
+  Index bytes = 0;
+  for (const Rows& tensor : tensors) bytes += tensor.data ? elements * size_of(tensor.type) : 0;
+  return bytes;
+}
+
+void prepare_output(Rows& output, Index rows, Index width, bool stream) {
   const Index row_bytes = width * size_of(output.type), bytes = rows * row_bytes;
   if (!output.data || output.pitch != row_bytes) return;
   const auto address = reinterpret_cast<std::uintptr_t>(output.data);
@@ -82,7 +90,7 @@ void prepare_output(Rows& output, Index rows, Index width) {
     madvise(output.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
 #endif
-  output.stream = bytes >= kStreamBytes && (address | row_bytes) % kCacheLine == 0;
+  output.stream = stream && (address | row_bytes) % kCacheLine == 0;
 }
 
 }  // namespace
@@ -99,7 +107,8 @@ void run(const Kernels& kernels, Forward call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
   if (rows == 0) return;
-  const Index tile = std::clamp<Index>(kTileElements / width, 1, kMostTileRows);
+  const Index row_bytes = width * (call.residual.data ? 4 : size_of(call.input.type));
+  const Index tile = std::clamp<Index>(kTileBytes / row_bytes, 1, width <= 32 ? kMostTileRows : 8);
   const int workers = workers_for(rows * width, rows, threads);
   const Index each = call.residual.data ? tile * stride : 0;
 
@@ -107,8 +116,10 @@ void run(const Kernels& kernels, Forward call, int threads) {
   prepare(kernels, call.input_bias, 0, options, rows, scratch);
   prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
   prepare(kernels, call.bias, 0, options, rows, scratch);
-  prepare_output(call.y, rows, width);
-  prepare_output(call.kept, rows, width);
+  const Index bytes = bytes_of({call.input, call.residual, call.y, call.kept}, rows * width);
+  call.far = bytes >= kFarBytes;
+  prepare_output(call.y, rows, width, bytes >= kStreamBytes);
+  prepare_output(call.kept, rows, width, bytes >= kStreamBytes);
   float* sums = scratch.take(workers * each);
   share(rows, workers, threads, [&](int worker, Index begin, Index end) {
     kernels.forward(call, begin, end, tile, sums + worker * each);
@@ -118,7 +129,12 @@ void run(const Kernels& kernels, Forward call, int threads) {
 void run(const Kernels& kernels, Backward call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
-  const Index tile = std::clamp<Index>(kTileElements / width, 4, kMostTileRows);
+  const Index bytes = 3 * bytes_of({call.kept}, rows * width);
+  // Going down a tile, streamed stores would evict each other's half-written cache lines. So a call
+  // that streams takes wide rows one at a time, and narrow ones stream only in whole lines.
+  const bool large = bytes >= kStreamBytes && width * size_of(call.kept.type) % kCacheLine == 0;
+  const Index tile = large && width >= 512 ? 1 : width <= 32 ? 16 : width <= 1024 ? 8 : 4;
+  const bool stream = large && (tile == 1 || options.storage == Type::float32);
   // Each group of rows has its own partial sums. Groups depend on the shape alone, so the
   // parameters' gradients do not depend on the threads. One costs about as much as a row.
   const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
@@ -128,8 +144,9 @@ void run(const Kernels& kernels, Backward call, int threads) {
 
   Scratch scratch(stride + (workers + groups) * each);
   prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
-  prepare_output(call.dinput, rows, width);
-  prepare_output(call.dresidual, rows, width);
+  call.far = bytes >= kFarBytes;
+  prepare_output(call.dinput, rows, width, stream);
+  prepare_output(call.dresidual, rows, width, stream);
   float* pending = scratch.take(workers * each);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {

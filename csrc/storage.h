@@ -18,9 +18,19 @@ NORMFUSE_INLINE Row row_of(const Rows& rows, Index row) {
 
 NORMFUSE_INLINE Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
 
-// Each pass is compiled for the usual call, whose loop then tests no option, and for any call. They
-// give the same bits. The usual call has a weight, which is either prepared or read as it is stored.
-enum class Form { prepared, stored, any };
+// Each pass is compiled for any call, and for the usual ones, whose loops then test few options. All
+// give the same bits. A form restates run-time flags as constants, which the compiler folds.
+struct AnyForm {
+  static constexpr bool usual = false;
+  static NORMFUSE_INLINE Columns parameter(Columns columns) { return columns; }
+  static NORMFUSE_INLINE Row output(Row row) { return row; }
+};
+template <bool prepared, bool streams>
+struct UsualForm {
+  static constexpr bool usual = true;
+  static NORMFUSE_INLINE Columns parameter(Columns c) { return {c.data, c.step, c.type, prepared}; }
+  static NORMFUSE_INLINE Row output(Row row) { return {row.data, row.type, streams}; }
+};
 
 // Access to tensors that all have the type `storage`. The mixed form tests each tensor's own type,
 // which spares one kernel for each combination.
@@ -76,33 +86,34 @@ struct Storage {
     return {widen(a, row.type), widen(b, row.type)};
   }
 
-  template <Form form, class Extent>
+  template <class Extent>
   static NORMFUSE_INLINE Pack load(const Columns& parameter, Index column, Extent extent) {
-    if (form == Form::any ? parameter.prepared : form == Form::prepared) {
-      return get((const float*)parameter.data + column);
-    }
+    if (parameter.prepared) return get((const float*)parameter.data + column);
     return load(Row{parameter.data, parameter.type, false}, column, extent);
   }
 
-  // Calls pass(form) with the form that suits the parameters, as a compile-time constant.
+  // Calls pass(form). A usual call has a weight, and any other parameter is stored as that is.
   template <class Pass>
   static NORMFUSE_INLINE void with_form(bool usual, const Columns& weight, const Columns& other,
-                                        Pass pass) {
-    if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
-      // Prepared float32 differs from stored float32 in nothing but its padding.
-      if constexpr (storage != Type::float32) {
-        if (weight.prepared) return pass(std::integral_constant<Form, Form::prepared>{});
+                                        bool streams, Pass pass) {
+    if constexpr (storage != Type::mixed) {
+      if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
+        constexpr bool converts = storage != Type::float32;
+        if (converts && !weight.prepared) {
+          if (!streams) return pass(UsualForm<false, false>{});
+        } else {
+          return streams ? pass(UsualForm<converts, true>{}) : pass(UsualForm<converts, false>{});
+        }
       }
-      return pass(std::integral_constant<Form, Form::stored>{});
     }
-    pass(std::integral_constant<Form, Form::any>{});
+    pass(AnyForm{});
   }
 
-  // Asks for a pack's cache lines ahead of their use.
-  static NORMFUSE_INLINE void prefetch(Row row, Index column) {
-    const char* at = row.data + column * size_of(resolve(row.type));
-    __builtin_prefetch(at, 0, 2);
-    if (kPack * size_of(resolve(row.type)) > 64) __builtin_prefetch(at + 64, 0, 2);
+  // Asks for a pack's cache lines ahead of their use. Where two packs share one, the even pack asks.
+  static NORMFUSE_INLINE void prefetch(Row row, Index column, bool even = true) {
+    const Index size = size_of(resolve(row.type));
+    if (even || kPack * size >= 64) __builtin_prefetch(row.data + column * size);
+    if (kPack * size > 64) __builtin_prefetch(row.data + column * size + 64);
   }
 
   // x with the precision of `type`.

@@ -14,6 +14,7 @@
 
 #define NORMFUSE_INLINE inline __attribute__((always_inline))
 #define NORMFUSE_LAMBDA __attribute__((always_inline))
+#define NORMFUSE_PASS __attribute__((noinline))  // so that its loop has all the registers
 
 namespace normfuse::NORMFUSE_ISA {
 
@@ -53,6 +54,16 @@ NORMFUSE_INLINE Ints lane_numbers() {
   Ints numbers;
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;
+}
+
+NORMFUSE_INLINE bool any(Ints mask) {
+#if defined(NORMFUSE_AVX512)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(NORMFUSE_AVX2)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
 }
 
 // Lane r of the result is the sum of the lanes of rows[r]. Every row is added up in the same order,

@@ -52,7 +52,7 @@ def test_one_large_element(target):
 
 @pytest.mark.parametrize("width", [3, 41, 833, 4096, 70001])
 def test_a_constant_row_gives_exactly_the_bias(target, width):
-    x = target.tensor([0.0, 0.1, -7.3, 12345.678, 3.3e9, 1e15])[:, None].repeat(1, width)
+    x = target.tensor([0.0, 1e-9, 0.1, -7.3, 12345.678, 3.3e9, 1e15])[:, None].repeat(1, width)
     weight, bias = target.randn(width), target.randn(width)
     assert torch.equal(layer_norm(x, width, weight, bias), bias.expand_as(x))
 
