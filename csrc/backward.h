@@ -22,14 +22,15 @@ class BackwardKernel {
                   float* partials) {
     // Sums go from a tile to `pending`, and from there to `partials` before they grow inexact.
     constexpr Index kTilesPerCarry = 16;
-    const Index stride = padded(Width::of(call.options));
+    const Index width = Width::of(call.options);
     const auto each_sum = [&](auto step) NORMFUSE_LAMBDA {
       for (int sum = 0; sum < kSums; ++sum) {
         if (!call.sums[sum].data) continue;
-        for (Index at = sum * stride; at < (sum + 1) * stride; at += kPack) step(at);
+        for (Index column = 0; column < width; column += kPack) step(sum * padded(width) + column);
       }
     };
-    each_sum([&](Index at) NORMFUSE_LAMBDA { put(pending + at, Pack{}), put(partials + at, Pack{}); });
+    const bool carries = end - begin > kTilesPerCarry * tile_rows;
+    if (carries) each_sum([&](Index at) NORMFUSE_LAMBDA { put(partials + at, Pack{}); });
 
     const bool needs_dh = call.dinput.data || call.dresidual.data || call.sums[kInputBiasSum].data;
     const bool usual = call.dinput.data && !call.dresidual.data && !call.seed &&
@@ -40,9 +41,10 @@ class BackwardKernel {
       const bool shifted = tile.load(call.stats, call.rows, center && !keeps_n);
       S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream, [&](auto form) NORMFUSE_LAMBDA {
         if (needs_dh) take_means<decltype(form)>(call, tile);
-        differentiate<decltype(form)>(call, tile, needs_dh, pending);
+        differentiate<decltype(form)>(call, tile, needs_dh, tiles == 0, carries ? pending : partials);
       });
-      if (++tiles % kTilesPerCarry != 0 && tile.first + tile.count < end) continue;
+      ++tiles;
+      if (!carries || (tiles % kTilesPerCarry != 0 && tile.first + tile.count < end)) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA {
         Pack total = get(partials + at), rest = get(pending + at);
         carry(total, rest);
@@ -94,7 +96,7 @@ class BackwardKernel {
 
   template <class Form>
   static NORMFUSE_PASS void differentiate(const Backward& call, const Gradients& tile,
-                                          bool needs_dh, float* pending) {
+                                          bool needs_dh, bool fresh, float* totals) {
     constexpr bool usual = Form::usual;
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
@@ -132,8 +134,8 @@ class BackwardKernel {
           sums[kInputBiasSum] = sums[kInputBiasSum] + dh;
         }
         for (int sum = 0; sum < kSums; ++sum) {
-          float* at = pending + sum * padded(width) + column;
-          if (wanted[sum]) put(at, get(at) + sums[sum]);
+          float* at = totals + sum * padded(width) + column;
+          if (wanted[sum]) put(at, fresh ? sums[sum] : get(at) + sums[sum]);
         }
       });
     };
@@ -149,14 +151,16 @@ template <class S>
 void finish(const Backward& call, const float* partials, Index groups, Index begin, Index end) {
   const Index stride = padded(call.options.width);
   for (int sum = 0; sum < kSums; ++sum) {
-    if (!call.sums[sum].data) continue;
+    const Columns gradient = call.sums[sum];
+    if (!gradient.data) continue;
     sweep(begin, end, [&](Index column, auto extent) NORMFUSE_LAMBDA {
       Pack total{}, pending{};
-      for (Index group = 0; group < groups; ++group) {
+      if (groups) total = get(partials + sum * stride + column);
+      for (Index group = 1; group < groups; ++group) {
         pending = pending + get(partials + (group * kSums + sum) * stride + column);
         carry(total, pending);
       }
-      S::store(call.sums[sum], column, extent, total);
+      S::store(gradient, column, extent, total);
     });
   }
 }

@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, settings
 import normfuse
 from normfuse import backends, dispatch
 from normfuse.backends import cpu
-from normfuse.backends.plan import Plan
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -52,7 +51,7 @@ def forget_backends():
     cpu.load.cache_clear()
     backends.plan.cache_clear()
     backends._native_or_warn.cache_clear()
-    dispatch._seen.clear()
+    dispatch.forget()
 
 
 @pytest.fixture(autouse=True)
@@ -68,21 +67,30 @@ def fresh_backends():
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, fresh_backends):
     """How often the kernels' forward and backward ran."""
+    from normfuse.backends.triton.launch import TritonPlan  # once TRITON_INTERPRET is settled
+
     counts = Counter()
 
-    def count(name):
-        original = getattr(Plan, name)
-
-        def counted(*args, **kwargs):
+    def counted(name, function):
+        def wrapper(*args, **kwargs):
+            result = function(*args, **kwargs)
             counts[name] += 1
-            return original(*args, **kwargs)
+            return result
 
-        monkeypatch.setattr(Plan, name, counted)
+        return wrapper
 
-    count("forward")
-    count("backward")
+    def plan(spec, device):
+        made = cpu.CpuPlan(spec, device)
+        made.forward_kernel = counted("forward", made.forward_kernel)
+        made.backward_kernel = counted("backward", made.backward_kernel)
+        return made
+
+    monkeypatch.setattr(cpu, "plan", plan)
+    for name in ("forward", "backward"):
+        launch = getattr(TritonPlan, f"launch_{name}")
+        monkeypatch.setattr(TritonPlan, f"launch_{name}", counted(name, launch))
     return counts
 
 
@@ -92,7 +100,7 @@ def _forced(request, monkeypatch, calls):
         if variant not in cpu.load().supported:
             pytest.skip(f"this processor lacks {variant}")
         monkeypatch.setenv("NORMFUSE_CPU_ISA", variant)
-        request.getfixturevalue("fresh_backends")
+        forget_backends()
         assert cpu.load().isa == variant
     with normfuse.use_backend(backend):  # which raises, where it cannot serve, and never falls back
         yield Target(backend, torch.device("cuda:0" if variant == "gpu" else "cpu"), calls)

@@ -36,7 +36,9 @@ class Doubling(nn.LayerNorm):
 
 @pytest.fixture
 def model():
-    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.RMSNorm(8), nn.LayerNorm(8, bias=False))
+    model = nn.Sequential(
+        nn.LayerNorm(8), nn.Linear(8, 8), nn.RMSNorm(8), nn.LayerNorm(8, bias=False)
+    )
     for parameter in model.parameters():
         nn.init.normal_(parameter)
     model[3].weight = model[0].weight
@@ -86,7 +88,10 @@ def test_outputs_and_gradients(model, x, native):
 def test_nothing_else_about_the_model_changes(model, x, calls):
     def describe():
         return (
-            [(name, id(p), p.requires_grad) for name, p in model.state_dict(keep_vars=True).items()],
+            [
+                (name, id(p), p.requires_grad)
+                for name, p in model.state_dict(keep_vars=True).items()
+            ],
             [(id(module), type(module).__name__, module.training) for module in model.modules()],
             repr(model),
         )
@@ -194,7 +199,9 @@ def test_something_that_is_no_model(function):
 def test_compilers_take_an_accelerated_model(model, x, calls):
     expected = model(x)
     accelerate(model)
-    assert_close(torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")(x), expected)
+    assert_close(
+        torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")(x), expected
+    )
     assert calls["forward"] == 3
     assert_close(torch.export.export(model, (x + 1,)).module()(x), expected)
     assert_close(torch.fx.symbolic_trace(model)(x), expected)

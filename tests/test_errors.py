@@ -41,7 +41,11 @@ BAD = [
     ({"out_dtype": torch.int8}, TypeError, "out_dtype is torch.int8, expected one of"),
     ({"sum_dtype": "float32"}, TypeError, "sum_dtype is 'float32', expected one of"),
     ({"out": torch.ones(4, 3)}, ValueError, r"out has shape \(4, 3\), expected \(3, 4\)"),
-    ({"out": torch.ones(3, 4).half()}, TypeError, "out has dtype torch.float16, expected torch.float32"),
+    (
+        {"out": torch.ones(3, 4).half()},
+        TypeError,
+        "out has dtype torch.float16, expected torch.float32",
+    ),
     ({"out": torch.ones(4).expand(3, 4)}, ValueError, r"out has strides \(0, 1\)"),
 ]
 
@@ -92,7 +96,9 @@ def test_out_that_partly_overlaps(target):
     assert torch.equal(memory, before)
 
 
-views = st.tuples(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), max_size=3), st.integers(0, 20))
+views = st.tuples(
+    st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), max_size=3), st.integers(0, 20)
+)
 
 
 @settings(max_examples=500)
@@ -187,7 +193,9 @@ def test_a_forced_backend_is_this_threads_alone(calls):
 
 
 @pytest.mark.parametrize("fault", ["library", "isa"])
-def test_without_the_library_one_warning_and_the_reference(fault, fresh_backends, monkeypatch, calls):
+def test_without_the_library_one_warning_and_the_reference(
+    fault, fresh_backends, monkeypatch, calls
+):
     if fault == "library":
         monkeypatch.setattr(cpu, "_LIBRARY", "absent.so")
     else:
@@ -205,7 +213,9 @@ def test_without_the_library_one_warning_and_the_reference(fault, fresh_backends
     ("fault", "reason"),
     [("missing", "cannot be imported"), ("old", "3.5.1"), ("gpu", "sm_70"), ("driver", "no cc")],
 )
-def test_an_unserved_gpu_gets_one_warning_and_the_reference(fault, reason, fresh_backends, monkeypatch):
+def test_an_unserved_gpu_gets_one_warning_and_the_reference(
+    fault, reason, fresh_backends, monkeypatch
+):
     import triton
 
     class Driver:

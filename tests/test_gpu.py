@@ -24,11 +24,11 @@ def operands(width, device="cuda", rows=64):
 @pytest.mark.parametrize("width", [128, 4096, 40000])
 def test_cuda_graphs_follow_new_data_and_draw_new_masks(width, calls):
     x, weight, dy = operands(width)
-    step(x, weight, dy, 0.5)
+    step(x, weight, dy), step(x, weight, dy, 0.5)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         plain, dropped = step(x, weight, dy), step(x, weight, dy, 0.5)
-    assert calls["backward"] == 3
+    assert calls["backward"] == 4
     masks = []
     for _ in range(2):
         x.data.uniform_(1, 2)

@@ -102,7 +102,9 @@ def test_leaves_do_not_share_a_gradient(native):
 @pytest.mark.parametrize("width", [200, 40000])
 @pytest.mark.parametrize("into", ["input", "residual", "other"])
 def test_out(target, layout, width, into):
-    tensors = {k: LAYOUTS[layout](target.randn(3, width) + 9) for k in ("input", "residual", "other")}
+    tensors = {
+        k: LAYOUTS[layout](target.randn(3, width) + 9) for k in ("input", "residual", "other")
+    }
     x, residual, out = tensors["input"], tensors["residual"], tensors[into]
     expected, version = add_layer_norm(x, residual, return_sum=True), out._version
     y, h = add_layer_norm(x, residual, return_sum=True, out=out)

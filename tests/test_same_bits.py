@@ -33,7 +33,9 @@ def assert_equal(first, second):
 @pytest.mark.parametrize("width", [16, 833, 1024, 40000])
 def test_a_row_alone_and_in_batches(kernels, function, options, dtype, width):
     batches = (2, 5) if kernels.interpreted and width > 16 else (255, 256, 300)
-    arguments, grads = Case("", function, (batches[-1], width), dtype, options).build(kernels.device)
+    arguments, grads = Case("", function, (batches[-1], width), dtype, options).build(
+        kernels.device
+    )
     with torch.no_grad():
         arguments["input"][::2] += 50  # neighbours that need the second look at their mean
     whole = results(function, arguments, grads)[:2]

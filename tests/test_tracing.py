@@ -77,7 +77,9 @@ def test_compile_once_for_every_size(native, ours, torchs):
         Case("", "layer_norm", (4, 3, 8), dims=2, mean=1e4, layout="transposed"),
         Case("", "rms_norm", (9, 200), torch.bfloat16, {"round_before_weight": True, "eps": 0.1}),
         Case("", "add_layer_norm", (3, 5, 24), options={"dropout_p": 0.3}, residual_shape=(5, 24)),
-        Case("", "add_rms_norm", (5, 24), options={"return_sum": True}, loss="h", frozen=("weight",)),
+        Case(
+            "", "add_rms_norm", (5, 24), options={"return_sum": True}, loss="h", frozen=("weight",)
+        ),
         Case("", "layer_norm", (5, 24), torch.float64),
     ],
     ids=str,
@@ -131,7 +133,9 @@ def test_opcheck(native, function, options):
     _, kept, stats = operators.forward(*operands, seed, *rest)
     needs = [operand is not None for operand in operands]
     kept = kept if needs[1] else operands[0]
-    torch.library.opcheck(operators.backward, (dy, dh, kept, stats, operands[3], seed, needs, *rest))
+    torch.library.opcheck(
+        operators.backward, (dy, dh, kept, stats, operands[3], seed, needs, *rest)
+    )
 
 
 def _export(strict):
@@ -226,7 +230,9 @@ def test_vmap_follows_its_randomness_argument():
     def sums(x):
         return add_rms_norm(x, x, dropout_p=0.5, return_sum=True)[1]
 
-    same, different = (torch.vmap(sums, randomness=r)(torch.ones(2, 99)) for r in ("same", "different"))
+    same, different = (
+        torch.vmap(sums, randomness=r)(torch.ones(2, 99)) for r in ("same", "different")
+    )
     assert torch.equal(*same) and not torch.equal(*different)
 
 
@@ -236,7 +242,11 @@ def test_autocast(native, ours, torchs, dtype):
     x, w = native.randn(5, 24, dtype=dtype), native.randn(24, dtype=dtype)
     outside = ours(x, w)
     with torch.autocast(native.device.type, torch.bfloat16):
-        results = [ours(x, w), ours(x, w), torch.compile(ours, fullgraph=True, backend="eager")(x, w)]
+        results = [
+            ours(x, w),
+            ours(x, w),
+            torch.compile(ours, fullgraph=True, backend="eager")(x, w),
+        ]
         assert {y.dtype for y in results} == {torchs(x, w).dtype}
     assert_close(results[0].to(dtype), outside)
     assert ours(x, w).dtype == dtype

@@ -117,7 +117,9 @@ def test_each_rounding_order_is_honoured(target, with_residual):
     assert (orders[True] != orders[False]).float().mean() > 0.2
     for llama, expected in orders.items():
         if with_residual:
-            y, _ = add_rms_norm(x, residual, weight, 1e-6, return_sum=True, round_before_weight=llama)
+            y, _ = add_rms_norm(
+                x, residual, weight, 1e-6, return_sum=True, round_before_weight=llama
+            )
         else:
             y = rms_norm(x, 512, weight, 1e-6, round_before_weight=llama)
         assert (y != expected).float().mean() < 1e-3
@@ -129,7 +131,9 @@ def test_the_default_eps_is_float32s(target, dtype):
     assert rms_norm(x, 8).tolist() == pytest.approx([3**-0.5] * 8, rel=5e-3)
 
 
-@pytest.mark.parametrize("wanted", [w for w in itertools.product([0, 1], repeat=5) if any(w)], ids=str)
+@pytest.mark.parametrize(
+    "wanted", [w for w in itertools.product([0, 1], repeat=5) if any(w)], ids=str
+)
 def test_every_subset_of_gradients(target, wanted):
     tensors = [target.randn(*shape) for shape in [(5, 24)] * 2 + [(24,)] * 3]
     tensors[3][2] = 0  # a zero in the weight

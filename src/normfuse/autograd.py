@@ -28,26 +28,43 @@ class FusedNorm(torch.autograd.Function):
     ) -> Tensor | tuple[Tensor, Tensor]:
         y, kept, stats = plan.forward(input, residual, input_bias, weight, bias, seed, None, True)
         ctx.plan = plan
+        if kept is None:
+            ctx.save_for_backward(input, stats, weight, seed)
+            return y
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(input if kept is None else kept, stats, weight, seed)
-        return y if kept is None else (y, kept)
+        ctx.save_for_backward(kept, stats, weight, seed)
+        return y, kept
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dkept: Tensor | None = None) -> Any:
-        plan, needs = ctx.plan, ctx.needs_input_grad[:5]
         kept, stats, weight, seed = ctx.saved_tensors
-        if (
-            _readable(dy)
-            and (dkept is None or (_readable(dkept) and not plan.keeps_n))
-            and not torch.is_grad_enabled()
-            and not observed()
-        ):
-            return *plan.backward(dy, dkept, kept, stats, weight, seed, needs), None, None
-        grads = differentiable_backward(plan.spec, dy, dkept, kept, stats, weight, seed, needs)
-        return *grads, None, None
+        needs = ctx.needs_input_grad[:5]
+        return *gradients(ctx.plan, dy, dkept, kept, stats, weight, seed, needs), None, None
 
 
 fused_norm = direct_apply(FusedNorm)
+
+
+def gradients(
+    plan: Plan,
+    dy: Tensor | None,
+    dkept: Tensor | None,
+    kept: Tensor,
+    stats: Tensor,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    """Backward on the kernel, unless something will differentiate or trace it."""
+    if (
+        dy is not None
+        and _readable(dy)
+        and (dkept is None or (_readable(dkept) and not plan.keeps_n))
+        and not torch.is_grad_enabled()
+        and not observed()
+    ):
+        return plan.backward(dy, dkept, kept, stats, weight, seed, needs)
+    return differentiable_backward(plan.spec, dy, dkept, kept, stats, weight, seed, needs)
 
 
 def differentiable_backward(
@@ -70,11 +87,13 @@ def differentiable_backward(
     return reference.backward(spec, dy, dkept, kept, weight, seed, needs)
 
 
-def _readable(gradient: Tensor | None) -> bool:
+def _readable(gradient: Tensor) -> bool:
     """Whether a gradient's values are simply the bytes at its address."""
     return (
         type(gradient) is Tensor
         and has_storage(gradient)
-        and (gradient.data_ptr() != 0 or gradient.numel() == 0)  # autograd's lazy zeros have no bytes
+        and (
+            gradient.data_ptr() != 0 or gradient.numel() == 0
+        )  # autograd's lazy zeros have no bytes
         and not gradient.is_neg()
     )

@@ -9,10 +9,10 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from normfuse import backends, dropout, layout, operators, reference
+from normfuse import backends, dropout, layout, operators, reference, shortcut
 from normfuse.autograd import fused_norm
 from normfuse.backends import forced
-from normfuse.backends.plan import Plan
+from normfuse.backends.plan import MISFITS, Plan
 from normfuse.spec import KERNEL_DTYPES, Request, Spec, resolve
 from normfuse.torch_private import any_autocast, has_storage, observed, transformed
 
@@ -55,7 +55,7 @@ def norm(
             )
             # fmt: on
             plan = _seen.get(key)
-        except (AttributeError, IndexError, RuntimeError, TypeError):
+        except (AttributeError, *MISFITS):
             plan = key = None  # not a tensor, no last dimension, nested, or unhashable
         if plan is not None:
             seed = dropout.draw_seed(plan.device) if plan.drops else None
@@ -71,13 +71,20 @@ def norm(
                     return result[0] if plan.keeps_n else result
                 y, h, _ = plan.forward(input, residual, input_bias, weight, bias, seed, None, False)
                 return y if h is None else (y, h)
-            except (BufferError, IndexError, RuntimeError, ValueError):
+            except MISFITS:
                 pass  # an operand does not fit the plan: the whole route will say how, or serve it
-    return _validated(Request(*request), (input, residual, input_bias, weight, bias), out, key)
+    return _validated(request, (input, residual, input_bias, weight, bias), out, key)
 
 
-def _validated(request: Request, operands: Operands, out: Tensor | None, key: object) -> Any:
+def forget() -> None:
+    """Drop every remembered call."""
+    _seen.clear()
+    shortcut.forget()
+
+
+def _validated(fields: tuple[Any, ...], operands: Operands, out: Tensor | None, key: object) -> Any:
     """The whole route: validate, bring the call to one normalised dimension, run, and fill out."""
+    request = Request(*fields)
     for operand in (*operands, out):
         if isinstance(operand, torch.fx.Proxy):
             return _record(operand, request, operands, out)
@@ -114,8 +121,9 @@ def _validated(request: Request, operands: Operands, out: Tensor | None, key: ob
         operands = _map(_broadcast(operands), Tensor.resolve_neg)
         if key is not None and _repeatable(request, given, operands):
             if len(_seen) >= _MOST_SEEN:
-                _seen.clear()
+                forget()
             _seen[key] = plan
+            shortcut.remember(fields, plan)
         if train:
             results = fused_norm(*operands, seed, plan)
             y, h = (results, None) if operands[1] is None else results

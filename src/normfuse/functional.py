@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse import shortcut
 from normfuse.dispatch import norm
 
 
@@ -32,8 +33,8 @@ def layer_norm(
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
     request = ("layer_norm", normalized_shape, eps, weight_offset, round_before_weight, out_dtype)
-    y: Tensor = norm(request, input, None, None, weight, bias, out)
-    return y
+    y = shortcut.run(request, input, weight, bias) if out is None else None
+    return norm(request, input, None, None, weight, bias, out) if y is None else y
 
 
 def rms_norm(
@@ -54,8 +55,8 @@ def rms_norm(
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
     request = ("rms_norm", normalized_shape, eps, weight_offset, round_before_weight, out_dtype)
-    y: Tensor = norm(request, input, None, None, weight, None, out)
-    return y
+    y = shortcut.run(request, input, weight, None) if out is None else None
+    return norm(request, input, None, None, weight, None, out) if y is None else y
 
 
 def add_layer_norm(

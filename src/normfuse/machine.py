@@ -41,4 +41,6 @@ def backend_status(device: torch.device) -> str:
     """The device's back end and what it runs, or why the reference stands in."""
     name = backends.NATIVE[device.type]
     reason = backends.why_unavailable(name, device)
-    return f"reference, because {reason}" if reason else f"{name} ({backends.describe(name, device)})"
+    return (
+        f"reference, because {reason}" if reason else f"{name} ({backends.describe(name, device)})"
+    )

@@ -66,8 +66,8 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradients of input, residual, input_bias, weight and bias, themselves differentiable.
 
-        g = dy * (weight + weight_offset)
-        dh += (g - mean(g) - n * mean(g * n)) / sqrt(mean(c * c) + eps)     (RMSNorm: no mean(g))
+    g = dy * (weight + weight_offset)
+    dh += (g - mean(g) - n * mean(g * n)) / sqrt(mean(c * c) + eps)     (RMSNorm: no mean(g))
     """
     wide = spec.compute_dtype
     dh = torch.zeros_like(h, dtype=wide) if dh is None else dh.to(wide)

@@ -116,7 +116,7 @@ def resolve(
         if dtype is not None and dtype not in allowed:
             raise TypeError(f"{name}: {argument} is {dtype!r}, expected {_one_of(allowed)}")
 
-    out_dtype = request.out_dtype or _torch_out_dtype(center, natural_dtype, input.device)
+    out_dtype = request.out_dtype or torch_out_dtype(center, natural_dtype, input.device)
     if out is not None and tuple(out.shape) != shape:
         raise ValueError(f"{name}: out has shape {tuple(out.shape)}, expected {shape}")
     if out is not None and out.dtype != out_dtype:
@@ -146,7 +146,7 @@ def resolve(
     return spec, len(normalized)
 
 
-def _torch_out_dtype(center: bool, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def torch_out_dtype(center: bool, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """What torch's function returns. Autocast's lists vary by device and release, so ask it."""
     if device.type == "meta" or not torch.is_autocast_enabled(device.type):
         return dtype

@@ -23,9 +23,9 @@ any_autocast = torch._C._is_any_autocast_enabled
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 
 
-def observed() -> bool:
+def observed() -> bool | int:
     """Whether a tracer, mode or transform must see each operation. No public call says so."""
-    return bool(
+    return (
         _len_torch_dispatch_stack()
         or _is_tracing()
         or _are_functorch_transforms_active()

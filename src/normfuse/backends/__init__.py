@@ -22,6 +22,8 @@ class _Forced(threading.local):
 
 
 forced = _Forced()
+# An entry for each open `use_backend` in any thread. Seeing it empty is quicker than `forced.name`.
+forcing: list[str] = []
 
 
 @contextmanager
@@ -33,9 +35,11 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in NAMES:
         raise ValueError(f"use_backend: name is {name!r}, expected one of {NAMES}")
     previous, forced.name = forced.name, name
+    forcing.append(name)
     try:
         yield
     finally:
+        forcing.pop()
         forced.name = previous
 
 

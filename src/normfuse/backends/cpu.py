@@ -52,6 +52,7 @@ def plan(spec: Spec, device: torch.device) -> Plan:
 class CpuPlan(Plan):
     def __init__(self, spec: Spec, device: torch.device) -> None:
         super().__init__(spec, device)
+        self.parameter_dtypes = (spec.weight_dtype, spec.bias_dtype)
         library = load()
         types = {spec.input_dtype, spec.residual_dtype, spec.sum_dtype, spec.out_dtype} - {None}
         storage = str(spec.input_dtype) if len(types) == 1 else "mixed"
@@ -61,11 +62,11 @@ class CpuPlan(Plan):
             *(spec.eps, spec.alpha, spec.weight_offset),
             *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
         )
-        self._forward = library.module.bind_forward(*options)
-        self._backward = library.module.bind_backward(*options)
+        self.forward_kernel = library.module.bind_forward(*options)
+        self.backward_kernel = library.module.bind_backward(*options)
 
     def launch_forward(self, *tensors: Tensor | None) -> None:  # type: ignore[override]
-        self._forward(get_num_threads(), *tensors)
+        self.forward_kernel(get_num_threads(), *tensors)
 
-    def launch_backward(self, *operands: Any) -> None:  # type: ignore[override]
-        self._backward(get_num_threads(), *operands[:-1], *operands[-1])
+    def launch_backward(self, *tensors: Tensor | None) -> None:  # type: ignore[override]
+        self.backward_kernel(get_num_threads(), *tensors)

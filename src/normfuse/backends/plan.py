@@ -9,6 +9,9 @@ from torch import Tensor, empty_like
 from normfuse.layout import as_rows
 from normfuse.spec import Spec
 
+# What a plan, or torch on the way to it, raises for an operand that does not fit.
+MISFITS = (BufferError, IndexError, RuntimeError, TypeError, ValueError)
+
 
 class UnavailableError(RuntimeError):
     """A back end cannot serve a device or a call. The message says why."""
@@ -34,9 +37,17 @@ class Plan(ABC):
         self.device = device
         self.keeps_n = keeps_n(spec)
         self.drops = spec.dropout_p > 0
-        self._planes = stats_planes(spec)
+        self.planes = stats_planes(spec)
         self._out_dtype = None if spec.out_dtype == spec.input_dtype else spec.out_dtype
         self._return_sum = spec.return_sum
+        # Allocating after a template takes half as long as naming a dtype and a device.
+        self.floats = torch.empty(0, dtype=torch.float32, device=device)
+        self._operands = [(i, dtype) for i, dtype in enumerate(spec.operand_dtypes) if dtype]
+        self.templates = {
+            index: self.floats.new_empty(spec.width, dtype=dtype)
+            for index, dtype in self._operands
+            if index > 1
+        }
         self._one_gradient = (
             spec.alpha == 1 and spec.dropout_p == 0 and spec.input_dtype == spec.residual_dtype
         )
@@ -63,12 +74,14 @@ class Plan(ABC):
                 y = input if spare else _empty(input, self.spec.out_dtype)
         kept = stats = None
         if residual is not None:
-            residual = as_rows(residual)
+            if not residual.is_contiguous():
+                residual = as_rows(residual)
             if train or self._return_sum:
-                kept = _empty(input, self.spec.sum_dtype)
+                dtype = self.spec.sum_dtype
+                kept = empty_like(y) if y.dtype is dtype and y.is_contiguous() else _empty(y, dtype)
         if train:
             rows = input.numel() // self.spec.width
-            stats = torch.empty(self._planes, rows, dtype=torch.float32, device=self.device)
+            stats = self.floats.new_empty(self.planes, rows)
         self.launch_forward(input, residual, input_bias, weight, bias, seed, y, kept, stats)
         return y, kept, stats
 
@@ -87,21 +100,22 @@ class Plan(ABC):
 
         With `share`, the first two are one tensor where they are equal, as for torch's addition.
         """
-        spec, device = self.spec, self.device
+        # A small backward is mostly Python, so contiguous operands make no further calls.
+        dense = dy.is_contiguous() and kept.is_contiguous() and stats.is_contiguous()
+        if not dense:
+            dy, kept, stats = as_rows(dy), as_rows(kept), stats.contiguous()
+        if dh is not None:
+            dh = as_rows(dh)
         share = share and self._one_gradient and needs[0] and needs[1]
         grads: list[Tensor | None] = [None] * 5
-        if needs[0]:
-            grads[0] = _empty(kept, spec.input_dtype)
-        if needs[1] and not share:
-            grads[1] = _empty(kept, spec.residual_dtype)
-        if needs[2]:
-            grads[2] = torch.empty(spec.width, dtype=spec.input_bias_dtype, device=device)
-        if needs[3]:
-            grads[3] = torch.empty(spec.width, dtype=spec.weight_dtype, device=device)
-        if needs[4]:
-            grads[4] = torch.empty(spec.width, dtype=spec.bias_dtype, device=device)
-        dh = None if dh is None else as_rows(dh)
-        self.launch_backward(as_rows(dy), dh, as_rows(kept), stats.contiguous(), weight, seed, grads)
+        for index, dtype in self._operands:
+            if not needs[index] or (share and index == 1):
+                continue
+            if index > 1:
+                grads[index] = empty_like(self.templates[index])
+            else:
+                grads[index] = empty_like(dy) if dense and dy.dtype is dtype else _empty(dy, dtype)
+        self.launch_backward(dy, dh, kept, stats, weight, seed, *grads)
         if share:
             grads[1] = grads[0]
         return grads
@@ -133,7 +147,7 @@ class Plan(ABC):
         stats: Tensor,
         weight: Tensor | None,
         seed: Tensor | None,
-        grads: list[Tensor | None],
+        *grads: Tensor | None,
     ) -> None:
         """Fill the gradients that are not None."""
 
@@ -146,7 +160,5 @@ def stats_planes(spec: Spec) -> int:
     return 3 if spec.center and not keeps_n(spec) else 1
 
 
-def _empty(like: Tensor, dtype: torch.dtype | None) -> Tensor:
-    if like.dtype is dtype and like.is_contiguous():
-        return empty_like(like)  # parsing the keywords would take a third longer
+def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
     return empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)

@@ -10,7 +10,6 @@ import torch
 Calls = Mapping[str, Callable[[], object]]
 Rounds = dict[str, list[float]]  # seconds a call, in each round
 
-ROUNDS = 5
 _IDLE_SECONDS = 0.06  # a thread pool spins for a while after its work, and would slow another's
 
 
@@ -29,7 +28,7 @@ def wall(
 
     counts = {name: int(turn / min(run(call, 1) for _ in range(3))) for name, call in calls.items()}
     rounds: Rounds = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(11 if device.type == "cpu" else 5):  # a CPU's times vary more
         for name, call in calls.items():
             idle = _IDLE_SECONDS if name in own_threads else 0
             time.sleep(idle)
@@ -60,7 +59,7 @@ def kernel(calls: Calls) -> Rounds:
         return [start, end]
 
     rounds: Rounds = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(5):
         events = {name: [replay(graph) for _ in range(3)] for name, graph in graphs.items()}
         torch.cuda.synchronize()
         for name, pairs in events.items():

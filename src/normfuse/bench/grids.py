@@ -20,7 +20,9 @@ class Operation(NamedTuple):
     backward_traffic: int
 
     def case(self, shape: Shape, dtype: torch.dtype) -> Case:
-        return Case("bench", self.function, shape, dtype, self.options, without=self.without, mean=0)
+        return Case(
+            "bench", self.function, shape, dtype, self.options, without=self.without, mean=0
+        )
 
 
 OPERATIONS = {

@@ -21,7 +21,9 @@ def compare(
     # Forced, so that a norm that the kernels did not serve would raise.
     with torch.no_grad(), backends.use_backend(backends.NATIVE[device.type]):
         expected, got = run(stock), run(fast)
-        rounds = clocks.wall({"before": lambda: run(stock), "after": lambda: run(fast)}, device, 0.3)
+        rounds = clocks.wall(
+            {"before": lambda: run(stock), "after": lambda: run(fast)}, device, 0.3
+        )
     ratios = [before / after for before, after in zip(*rounds.values(), strict=True)]
     rows = [
         ("largest output difference", f"{(got - expected).abs().max():.1e}"),

@@ -107,7 +107,11 @@ def _onnx_skip(cell: Cell) -> Function | None:
     skip, eps = "com.microsoft.Skip", f"<epsilon = {EPS:f}>"
     graphs = {
         "add_layer_norm": ("x r c w b", "y", f"y = {skip}LayerNormalization{eps}(x, r, w, b, c)"),
-        "add_rms_norm": ("x r w", "y h", f'y, "", "", h = {skip}SimplifiedLayerNormalization{eps}(x, r, w)'),
+        "add_rms_norm": (
+            "x r w",
+            "y h",
+            f'y, "", "", h = {skip}SimplifiedLayerNormalization{eps}(x, r, w)',
+        ),
     }
     return _onnx(cell, graphs)
 

@@ -39,7 +39,10 @@ def run(
     count = min(len(cells), _most_workers(device))
     shuffled = random.Random(0).sample(cells, len(cells))  # evens out the compile times
     shares = [shuffled[index::count] for index in range(count)]
-    environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", **(_WARM_ALLOCATOR if warm_allocator else {})}
+    environment = {
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        **(_WARM_ALLOCATOR if warm_allocator else {}),
+    }
     with _environment(environment), ExitStack() as stack:
         context, setup = multiprocessing.get_context("spawn"), (device, torch.get_num_threads())
         pools = [ProcessPoolExecutor(1, context, worker.start, setup) for _ in shares]
@@ -54,14 +57,13 @@ def run(
             results.skipped.update(future.result())
             advance("compiling")
 
-        turn = 0.02 if device.type == "cpu" else 0.003
+        turn = 0.01 if device.type == "cpu" else 0.003
         for pool, share in zip(pools, shares, strict=True):
             for cell in share:
                 results.measurements += pool.submit(worker.measure, cell, device, turn).result()
                 results.measurements.sort(key=lambda measurement: cells.index(measurement.cell))
                 advance("timing")
-            if device.type == "cpu":
-                pool.shutdown()  # its warm allocator holds gigabytes
+            pool.shutdown()  # its allocator holds gigabytes
 
 
 def _most_workers(device: torch.device) -> int:

@@ -62,7 +62,9 @@ class Case:
         """The call's arguments by name, and the incoming gradients of y and h."""
         generator = torch.Generator(device).manual_seed(0)
 
-        def random(shape: tuple[int, ...], dtype: torch.dtype, mean: float, spread: float) -> Tensor:
+        def random(
+            shape: tuple[int, ...], dtype: torch.dtype, mean: float, spread: float
+        ) -> Tensor:
             values = torch.randn(shape, generator=generator, device=device)
             return LAYOUTS[self.layout](values.mul_(spread).add_(mean).to(dtype))
 
@@ -119,7 +121,9 @@ def _table() -> Iterator[Case]:
     for index, width in enumerate((7, 31, 33, 64, 384, 1536, 8192, 16384, 32768, 65537, 300_001)):
         for step, (function, options) in enumerate(forms[index % 2 :: 2]):
             shape = (min(37, 2 + 50_000 // width), width)
-            yield Case("widths", function, shape, KERNEL_DTYPES[(index + step) % 3], options, mean=3)
+            yield Case(
+                "widths", function, shape, KERNEL_DTYPES[(index + step) % 3], options, mean=3
+            )
     for function, options in forms:
         # With a negligible eps, the input gradient of such a row is all cancellation.
         yield Case("widths", function, (40, 1), f32, {**options, "eps": 1.0})
@@ -165,7 +169,9 @@ def _table() -> Iterator[Case]:
 
     for function, options in forms:
         for dtype in (bf16, f16):
-            yield Case("options", function, (9, 200), dtype, {**options, "round_before_weight": True})
+            yield Case(
+                "options", function, (9, 200), dtype, {**options, "round_before_weight": True}
+            )
         yield Case("options", function, (9, 200), bf16, {**options, "weight_offset": 1.0})
         yield Case("options", function, (9, 200), f32, {**options, "eps": 0.25})
         for name in OPERANDS[function]:

@@ -33,7 +33,9 @@ def excesses(
     result = function(**arguments)
     outputs = result if isinstance(result, tuple) else (result,)
 
-    wide = {name: t.detach().double().requires_grad_(t.requires_grad) for name, t in tensors.items()}
+    wide = {
+        name: t.detach().double().requires_grad_(t.requires_grad) for name, t in tensors.items()
+    }
     center = function.__name__.endswith("layer_norm")
     exact = _formula(center, {**arguments, **wide}, tensors["input"].dtype, seed, outputs[1:])
     coarsest = max((t.dtype for t in (*tensors.values(), *outputs)), key=_spacing)

@@ -20,14 +20,19 @@ Names = list[str] | None
 
 def bench(
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    quick: Annotated[bool, typer.Option("--quick", help="Two shapes, two types, no torch.compile.")] = False,
-    op: Annotated[Names, typer.Option(help=f"Of {', '.join(grids.OPERATIONS)}. Repeatable.")] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Two shapes, two types, no torch.compile.")
+    ] = False,
+    op: Annotated[
+        Names, typer.Option(help=f"Of {', '.join(grids.OPERATIONS)}. Repeatable.")
+    ] = None,
     dtype: Annotated[Names, typer.Option(help=f"Of {', '.join(grids.DTYPES)}. Repeatable.")] = None,
     shape: Annotated[Names, typer.Option(help="ROWSxWIDTH. Repeatable.")] = None,
     peer: Annotated[Names, typer.Option(help=f"Of {', '.join(PEERS)}. Repeatable.")] = None,
     warm_allocator: Annotated[bool, typer.Option(help="Have glibc keep freed memory.")] = True,
     output: Annotated[
-        Path | None, typer.Option(help="The JSON file; its chart goes beside it. Default: results/DEVICE.json.")
+        Path | None,
+        typer.Option(help="The JSON file; its chart goes beside it. Default: results/DEVICE.json."),
     ] = None,
     load: Annotated[Path | None, typer.Option(help="Show these results, and time nothing.")] = None,
 ) -> None:
@@ -41,7 +46,10 @@ def bench(
 
     target = served_device(device)
     offered = [name for name, each in PEERS.items() if target.type in each.devices]
-    operations, dtypes = _among("--op", op, grids.OPERATIONS), _among("--dtype", dtype, grids.DTYPES)
+    operations, dtypes = (
+        _among("--op", op, grids.OPERATIONS),
+        _among("--dtype", dtype, grids.DTYPES),
+    )
     cells = grids.grid(target, operations, dtypes, [_shape(text) for text in shape or ()], quick)
     peers = _among("--peer", peer, offered) or [n for n in offered if not quick or n != "compile"]
     path = output or Path("results", f"{target.type}.json")

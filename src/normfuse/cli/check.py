@@ -45,8 +45,13 @@ def check(
 def _run_all(device: torch.device) -> list[tuple[float, str]]:
     # On a GPU most of the time goes to compiling, which processes can share out.
     workers = min(os.cpu_count() or 1, 8)
-    with progress() as bar, ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        outcomes = (map if device.type == "cpu" else pool.map)(_run, range(len(CASES)), repeat(device))
+    with (
+        progress() as bar,
+        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+    ):
+        outcomes = (map if device.type == "cpu" else pool.map)(
+            _run, range(len(CASES)), repeat(device)
+        )
         return list(bar.track(outcomes, len(CASES), description=f"checking {device}"))
 
 

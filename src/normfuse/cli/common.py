@@ -20,7 +20,13 @@ def show(*renderables: object) -> None:
 def progress() -> Progress:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     console = Console(stderr=True)
-    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    )
 
 
 def fail(message: str) -> NoReturn:

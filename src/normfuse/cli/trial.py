@@ -39,7 +39,9 @@ def _load(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        model = transformers.AutoModel.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False
+        )
         if model.main_input_name != "input_ids":
             raise ValueError(f"it takes {model.main_input_name}, expected a text model")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

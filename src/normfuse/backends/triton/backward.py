@@ -23,7 +23,7 @@ def backward(
     alpha, weight_offset, threshold, scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     STAGES: tl.constexpr, CENTER: tl.constexpr, KEEPS_N: tl.constexpr, N: tl.constexpr,
-    DINPUT_BIAS: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr, MODE: tl.constexpr,
+    DINPUT_BIAS: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
 ):  # fmt: skip
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     program = (tl.program_id(0) // CHUNKS).to(tl.int64)
@@ -38,11 +38,6 @@ def backward(
         live = row < rows
         mask = tiles.inside(live, column, WIDTH)
         rstd, shift, offset = _load_stats(stats, row, rows, CENTER, KEEPS_N)
-        if MODE >= 1:
-            mean_g, mean_gn = _chunked_means(
-                dy, kept, weight, row * dy_pitch * UNIT, row * kept_pitch * UNIT, live,
-                rstd, shift, offset, weight_offset, WIDTH, ROWS, MODE, CENTER, KEEPS_N,
-            )
         n = _load_n(kept, row * kept_pitch * UNIT, column, mask, rstd, shift, offset, KEEPS_N)
         grad = tiles.load(dy, row * dy_pitch * UNIT, column, mask)
         if DWEIGHT:
@@ -51,9 +46,7 @@ def backward(
             dbias += grad
         if dinput is not None or dresidual is not None or DINPUT_BIAS:
             g = _weighted(grad, weight, weight_offset, column, WIDTH)
-            if MODE >= 1:
-                pass
-            elif CHUNKS == 1:
+            if CHUNKS == 1:
                 mean_g, mean_gn = _means(g, g * n, WIDTH, CENTER)
             else:
                 mean_g = tl.load(means + row, live, other=0.0)
@@ -92,29 +85,19 @@ def row_means(
     # Backwards, so that the rows which `backward` reads first are still cached.
     row = rows - 1 - tl.program_id(0) + tl.zeros((1,), tl.int64)
     rstd, shift, offset = _load_stats(stats, row, rows, CENTER, KEEPS_N)
-    mean_g, mean_gn = _chunked_means(
-        dy, kept, weight, row * dy_pitch * UNIT, row * kept_pitch * UNIT, row < rows,
-        rstd, shift, offset, weight_offset, WIDTH, 1, BLOCK, CENTER, KEEPS_N,
-    )
-    tl.store(means + row, mean_g)
-    tl.store(means + rows + row, mean_gn)
-
-
-@triton.jit
-def _chunked_means(
-    dy, kept, weight, dy_start, kept_start, live, rstd, shift, offset, weight_offset,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr, KEEPS_N: tl.constexpr,
-):
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    total = tl.zeros((1, BLOCK), tl.float32)
     dot = total
     for chunk in range((WIDTH + BLOCK - 1) // BLOCK):
         column = tiles.first_column(chunk, WIDTH, BLOCK) + tl.arange(0, BLOCK)
-        mask = tiles.inside(live, column, WIDTH)
-        g = _weighted(tiles.load(dy, dy_start, column, mask), weight, weight_offset, column, WIDTH)
+        mask = tiles.inside(row < rows, column, WIDTH)
+        grad = tiles.load(dy, row * dy_pitch * UNIT, column, mask)
+        g = _weighted(grad, weight, weight_offset, column, WIDTH)
+        n = _load_n(kept, row * kept_pitch * UNIT, column, mask, rstd, shift, offset, KEEPS_N)
         total += g
-        n = _load_n(kept, kept_start, column, mask, rstd, shift, offset, KEEPS_N)
         dot = tl.fma(g, n, dot)
-    return _means(total, dot, WIDTH, CENTER)
+    mean_g, mean_gn = _means(total, dot, WIDTH, CENTER)
+    tl.store(means + row, mean_g)
+    tl.store(means + rows + row, mean_gn)
 
 
 @triton.jit(do_not_specialize=["programs"])

@@ -23,7 +23,7 @@ def forward(
     rows: tl.int64, input_pitch: tl.int64, residual_pitch: tl.int64, y_pitch: tl.int64,
     eps, alpha, weight_offset, threshold, scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, N: tl.constexpr, MODE: tl.constexpr,
+    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows
@@ -45,12 +45,7 @@ def forward(
         n = (c - offset[:, None]) * rstd[:, None]
         if kept is not None:
             tiles.store(kept, row * WIDTH, lane, mask, n if KEEPS_N else h)
-        if MODE == 1:
-            result = n * (tiles.load(weight, tl.zeros_like(row), lane, (lane < WIDTH)[None, :]) + weight_offset)
-            if bias is not None:
-                result += tiles.load(bias, tl.zeros_like(row), lane, (lane < WIDTH)[None, :])
-        else:
-            result = _affine(n, weight, bias, weight_offset, lane, WIDTH, N)
+        result = _affine(n, weight, bias, weight_offset, lane, WIDTH, N)
         tiles.store(y, row * y_pitch * UNIT, lane, mask, result)
     else:
         offset, variance = _chunked_moments(
@@ -142,7 +137,9 @@ def _chunked_moments(
 @triton.jit
 def _rstd(variance, eps):
     # An infinite variance would give zeros, and hide the overflow.
-    return tl.where(variance < float("inf"), tl.rsqrt(tl.maximum(variance, 0.0) + eps), float("nan"))
+    return tl.where(
+        variance < float("inf"), tl.rsqrt(tl.maximum(variance, 0.0) + eps), float("nan")
+    )
 
 
 @triton.jit

@@ -24,7 +24,9 @@ def inside(live, column, WIDTH: tl.constexpr):
 @triton.jit
 def load(tensor, start, column, mask, EVICT: tl.constexpr = _ANY_POLICY):
     """A tile whose rows begin `start` elements in, with zeros outside the mask."""
-    values = tl.load(tensor + start[:, None] + column[None, :], mask, other=0.0, eviction_policy=EVICT)
+    values = tl.load(
+        tensor + start[:, None] + column[None, :], mask, other=0.0, eviction_policy=EVICT
+    )
     return values.to(tl.float32)
 
 

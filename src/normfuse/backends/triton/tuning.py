@@ -1,4 +1,8 @@
-"""Tile shapes. They depend on the Spec and the GPU, never on the row count."""
+"""Tile shapes. They depend on the Spec and the GPU, never on the row count.
+
+They are chosen from the compiler's reports for sm_90, which tests/test_triton_compile.py checks:
+128-bit accesses, no spills, and room on a processor for all the programs that are counted on.
+"""
 
 from typing import NamedTuple
 
@@ -6,55 +10,77 @@ import torch
 
 from normfuse.spec import Spec
 
+# A processor has this many registers for each of this many threads.
+_REGISTERS, _MOST_THREADS = 128, 512
+
 
 class Gpu(NamedTuple):
     processors: int
     warp_size: int
-    shared_memory: int  # bytes that one program may use
+    nvidia: bool = False
+    shared_memory: int = 0  # bytes on a processor for staging loads; 0 turns that off
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":
-            return cls(processors=2, warp_size=32, shared_memory=0)  # the interpreter
+            return cls(processors=2, warp_size=32)  # the interpreter
         gpu = torch.cuda.get_device_properties(device)
-        shared = getattr(gpu, "shared_memory_per_block_optin", 0)  # absent on ROCm
-        return cls(gpu.multi_processor_count, gpu.warp_size, shared)
+        if torch.version.hip:
+            return cls(gpu.multi_processor_count, gpu.warp_size)
+        return cls(gpu.multi_processor_count, 32, True, gpu.shared_memory_per_multiprocessor)
 
 
 class Tile(NamedTuple):
     rows: int
     block: int  # columns; a wider row is taken in chunks
-    warps: int
-    stages: int = 1  # backward: tiles whose loads are in flight at once
-    resident: int = 1  # backward: programs for each processor
-    mode: int = 0
+    threads: int
+    stages: int = 1  # backward: one more than the tiles that are loaded ahead
+    registers: int | None = None  # the most for one thread
+
+    @property
+    def resident(self) -> int:
+        """Backward programs on each processor."""
+        return _MOST_THREADS // self.threads
 
 
-def _pow2(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def forward_tile(spec: Spec, gpu: Gpu) -> Tile:
-    block = _pow2(spec.width)
-    if block > 16384:
-        return Tile(1, 8192, 16)
-    return Tile(max(1, 2048 // block), block, max(4, block // 1024))
+def forward_tile(spec: Spec) -> Tile:
+    block = _power_of_two(spec.width)
+    if block > (32768 if _aligned(spec) else 8192):
+        return Tile(1, 8192, _MOST_THREADS)
+    if block <= 2048:
+        return Tile(2048 // block, block, 128)
+    each = 64 if spec.dropout_p > 0 and block == 16384 else 32  # 32 would spill
+    return Tile(1, block, min(block // each, _MOST_THREADS))
 
 
 def backward_tile(spec: Spec, gpu: Gpu) -> Tile:
-    block = _pow2(spec.width)
-    if block > 8192:
-        return Tile(2, 1024, 4, 1, 4)
-    return Tile(max(1, 2048 // block), block, max(4, block // 512), 1, max(1, 8192 // max(block, 2048)))
+    block = _power_of_two(spec.width)
+    half = spec.sum_dtype.itemsize == spec.out_dtype.itemsize == 2
+    # Every parameter gradient takes a register for each element, and so does the dropout mask.
+    heavy = spec.input_bias_dtype is not None or spec.dropout_p > 0
+    light = half and not (heavy or spec.center or spec.return_sum)
+    if block > (4096 if not _aligned(spec) else 16384 if light else 8192):
+        block = 1024
+    each = (16 if half and _aligned(spec) else 8) // (2 if heavy and half else 1)
+    threads = min(max(128, block // each), _MOST_THREADS)
+    tile = Tile(max(1, threads * each // block), block, threads)
+
+    # Leave the driver its kilobyte, and room to pass one float32 tile between threads. A stage also
+    # has three statistics a row.
+    room = gpu.shared_memory // tile.resident - 1024 - tile.rows * block * 4
+    element = spec.out_dtype.itemsize + spec.sum_dtype.itemsize * (2 if spec.return_sum else 1)
+    stages = room // (tile.rows * (block * element + 12))
+    stages = max(1, min(stages, 2 if block == 16384 else 3))
+    return tile._replace(stages=stages, registers=_REGISTERS if gpu.nvidia else None)
 
 
-def means_tile(spec: Spec, gpu: Gpu) -> Tile:
-    return Tile(1, 4096, 8)
+MEANS_TILE = Tile(1, 4096, 256)
 
 
 def finish_tile(spec: Spec, gpu: Gpu) -> Tile:
-    block = min(4096, max(8, _pow2(spec.width) // _pow2(gpu.processors)))
-    return Tile(4096 // block, block, 8)
+    """About one program for each processor, down to 32 bytes of a row."""
+    block = min(4096, max(8, _power_of_two(spec.width) // _power_of_two(gpu.processors)))
+    return Tile(4096 // block, block, 256)
 
 
 def longest_chain(spec: Spec) -> int:
@@ -63,3 +89,12 @@ def longest_chain(spec: Spec) -> int:
     Adding k equal terms in float32 errs by up to k / 4 roundings.
     """
     return 32 if all(dtype == torch.float32 for dtype in spec.dtypes) else 4096
+
+
+def _aligned(spec: Spec) -> bool:
+    """Whether rows can be read in vectors. If not, each element needs its own registers."""
+    return spec.width % 8 == 0
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,163 @@
+"""The command, run as a user would."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from normfuse import functional
+from normfuse.backends import cpu
+from normfuse.bench import grids, peers, worker
+from normfuse.bench.results import Measurement, Results
+from normfuse.check.cases import CASES
+from normfuse.cli import app, check
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+
+
+def normfuse(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def largest_difference(output):
+    return float(re.search(r"largest output difference +(\S+)", output)[1])
+
+
+def test_info(fresh_backends, monkeypatch):
+    output = normfuse("info")
+    assert f"cpu ({cpu.load().isa}, OpenMP)" in output and torch.__version__ in output
+    monkeypatch.setenv("NORMFUSE_CPU_ISA", "[none]")
+    cpu.load.cache_clear()
+    assert "reference, because NORMFUSE_CPU_ISA is '[none]'" in normfuse("info")
+
+
+def test_check_passes(calls):
+    output = normfuse("check", "--device", "cpu")
+    assert output.count(" ok") == len({case.group for case in CASES})
+    assert calls["forward"] == len(CASES)
+
+
+def test_check_reports_a_wrong_kernel(monkeypatch):
+    right = functional.rms_norm
+    monkeypatch.setattr(functional, "rms_norm", lambda **arguments: right(**arguments) * 1.02)
+    monkeypatch.setattr(check, "CASES", [c for c in CASES if c.function == "rms_norm"][:2])
+    output = normfuse("check", "--device", "cpu", status=1)
+    assert "FAILED" in output and "2 cases failed" in output
+
+
+def test_bench_writes_results_that_load(tmp_path):
+    path = tmp_path / "new folder" / "r.json"
+    cells = ("--op", "add_rms_norm", "--op", "layer_norm", "--dtype", "float32", "--shape", "4x32")
+    output = normfuse("bench", *cells, "--output", path)
+    results = Results.load(path)
+    assert [(m.cell.operation, m.mode) for m in results.measurements] == [
+        (operation, mode)
+        for operation in ("add_rms_norm", "layer_norm")
+        for mode in ("forward", "training")
+    ]
+    contenders = {"normfuse", "eager", "compile", "onnxruntime", "onnxruntime-skip"}
+    assert results.measurements[0].rounds.keys() > contenders and not results.skipped
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    assert "geometric mean" in output and "add_rms_norm float32 4x32" in normfuse(
+        "bench", "--load", path
+    )
+
+
+def test_bench_names_a_missing_peer(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    cell = ("--op", "rms_norm", "--dtype", "float16", "--shape", "4x32")
+    output = normfuse("bench", "--quick", *cell, "--output", tmp_path / "r.json")
+    assert "skipped onnxruntime: onnxruntime not installed" in output
+
+
+def test_bench_times_no_wrong_result(monkeypatch):
+    cell, right = grids.Cell("rms_norm", "float32", 4, 32), functional.rms_norm
+    monkeypatch.setitem(peers.PEERS, "eager", peers.Peer(lambda cell: lambda x, w: x + w))
+    assert worker.prepare(cell, CPU, ["eager"]) == {
+        f"eager on {cell}": "ValueError: its result is wrong"
+    }
+    monkeypatch.setattr(functional, "rms_norm", lambda **arguments: right(**arguments) * 1.001)
+    with pytest.raises(ArithmeticError, match="inaccurate on rms_norm float32 4x32"):
+        worker.measure(cell, CPU, 0.001)
+
+
+def test_a_ratio_is_against_the_fastest_peer():
+    rounds = {"normfuse": [1, 2, 1], "slow": [9, 9, 9], "fast": [3, 4, 4], "copy": [1, 1, 1]}
+    measurement = Measurement(grids.Cell("rms_norm", "float32", 1, 1), "forward", "wall", 8, rounds)
+    assert (measurement.fastest_peer, measurement.ratios, measurement.ratio) == (
+        "fast",
+        [3, 2, 4],
+        3,
+    )
+
+
+def test_the_grids_are_whole():
+    assert len(grids.grid(CPU)) == 5 * 3 * 8
+    gpu = grids.grid(torch.device("cuda"))
+    assert len(gpu) == 5 * 3 * 16
+    assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in gpu) == 5 * 3 * 12
+
+
+def test_results_of_the_first_format_open(tmp_path):
+    cell = {"operation": "rms_norm", "dtype": "float32", "rows": 1, "width": 8}
+    rounds = {"normfuse": [1e-6], "eager": [2.5e-6], "copy": [1e-6], "negate": [1e-6]}
+    record = {"cell": cell, "mode": "forward", "clock": "wall", "bytes": 64, "rounds": rounds}
+    document = {"format": 1, "machine": {"device": "[b]x"}, "skipped": {}, "measurements": [record]}
+    (tmp_path / "r.json").write_text(json.dumps(document))
+    output = normfuse("bench", "--load", tmp_path / "r.json")
+    assert "2.50x" in output and "[b]x" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--op", "norm"], "--op is 'norm', expected one of layer_norm"),
+        (["bench", "--dtype", "int8"], "--dtype is 'int8'"),
+        (["bench", "--shape", "0x4"], "--shape is '0x4', expected ROWSxWIDTH"),
+        (["bench", "--peer", "liger"], "--peer is 'liger', expected one of eager"),
+        (["bench", "--output", "r.txt"], "expected a file that ends in .json"),
+        (["bench", "--output", ROOT / "Makefile/r.json"], "cannot write"),
+        (["bench", "--load", ROOT / "Makefile"], "is not a results file"),
+        (["bench", "--load", "absent.json"], "No such file"),
+        (["check", "--device", "tpu"], "--device is 'tpu', expected one of cpu"),
+        (["try", "./no/such/folder"], "cannot load './no/such/folder'"),
+        (["try", ROOT / "csrc"], "cannot load"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0],
+)
+def test_bad_input_gets_one_line(arguments, message):
+    (line,) = normfuse(*arguments, status=1).splitlines()
+    assert line.startswith("normfuse: ") and message in line
+
+
+@pytest.mark.hub
+def test_try_on_a_pretrained_model(calls):
+    output = normfuse("try", "sentence-transformers/all-MiniLM-L6-v2")
+    assert "13 of 13 norms fused" in output
+    assert largest_difference(output) < 1e-5
+    assert calls["forward"] > 0 and calls["forward"] % 13 == 0
+
+
+def test_the_example(capsys, calls):
+    runpy.run_path(str(ROOT / "examples/transformer.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "17 of 17 norms fused" in output and largest_difference(output) < 1e-5
+    assert calls["forward"] >= 17
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "docs/api.md"], ids=lambda path: path.name
+)
+def test_code_in_the_docs_runs(page, calls):
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(block, namespace)
+    assert calls["forward"] > 0
