@@ -79,8 +79,8 @@ def differentiable_backward(
 ) -> list[Tensor | None]:
     """Backward in torch operations, from what the forward kernel kept."""
     if keeps_n(spec):
-        # To autograd, the kept n is (h - constant) * constant. Undoing the factor gives h up to a
-        # shift that the norm ignores, with its link to the inputs, so derivatives of any order hold.
+        # To autograd, the kept n is (h - constant) * constant. Undoing the factor gives h, up to
+        # a shift that the norm ignores and still linked to the inputs, so every derivative holds.
         rstd = stats.detach()[0].view(*kept.shape[:-1], 1)
         kept = kept / rstd
         dkept = None if dkept is None else dkept * rstd

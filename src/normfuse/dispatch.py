@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -147,7 +148,7 @@ def _watcher(tensors: list[Tensor]) -> str | None:
         if type(tensor) is not Tensor and type(tensor) is not Parameter:
             return "an operand is a tensor subclass"
     if is_dynamo_compiling():
-        watched = torch.compiler.is_exporting() or transformed()
+        watched: bool | int = torch.compiler.is_exporting() or transformed()
     else:
         watched = observed() or not all(map(has_storage, tensors))
     return "it runs under a tracer, a mode or a function transform" if watched else None
@@ -181,8 +182,10 @@ def _broadcast(operands: Operands) -> Operands:
     return (input, residual, *operands[2:])
 
 
-def _map(operands: Operands, function: Any) -> Any:
-    return tuple(None if tensor is None else function(tensor) for tensor in operands)
+def _map(operands: Operands, function: Callable[[Tensor], Tensor]) -> Operands:
+    input, *others = operands
+    residual, input_bias, weight, bias = [None if t is None else function(t) for t in others]
+    return function(input), residual, input_bias, weight, bias
 
 
 def _check_out(name: str, out: Tensor, operands: Operands) -> None:
@@ -211,7 +214,7 @@ def _writable(out: Tensor, dims: int) -> Tensor | None:
 
 
 def _record(proxy: torch.fx.Proxy, request: Request, operands: Operands, out: Tensor | None) -> Any:
-    """Symbolic tracing knows no dtypes or shapes, so its graph gets a call to the public function."""
+    """Symbolic tracing knows no dtypes or shapes, so it records the public function."""
     function = getattr(sys.modules["normfuse"], request.name)
     given = {**request._asdict(), **dict(zip(_OPERAND_NAMES, operands, strict=True)), "out": out}
     arguments = {name: given[name] for name in inspect.signature(function).parameters}

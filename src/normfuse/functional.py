@@ -50,7 +50,7 @@ def rms_norm(
 ) -> Tensor:
     """`F.rms_norm`: divide the last dimensions by their root mean square, and scale.
 
-    `eps=None` is float32's epsilon, or float64's for float64 input. Keywords are as in `layer_norm`.
+    `eps=None` is float32's epsilon, or float64's for float64 input. For keywords see `layer_norm`.
     """
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)

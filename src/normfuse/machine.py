@@ -2,6 +2,7 @@
 
 import platform
 import re
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -20,7 +21,8 @@ def versions() -> dict[str, str]:
         "torch": str(torch.__version__),
     }
     for package in _PACKAGES:
-        found |= {package: each.version for each in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
     return found
 
 

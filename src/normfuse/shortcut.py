@@ -85,8 +85,8 @@ class PlainNorm(torch.autograd.Function):
             and dy.is_contiguous()
         ):
             dinput = empty_like(dy) if needs_input else None
-            dweight = empty_like(plan.templates[3]) if needs_weight else None
-            dbias = empty_like(plan.templates[4]) if needs_bias else None
+            dweight = plan.empties[3].new_empty(plan.spec.width) if needs_weight else None
+            dbias = plan.empties[4].new_empty(plan.spec.width) if needs_bias else None
             try:
                 plan.backward_kernel(
                     get_num_threads(), dy, None, input, stats, weight, None,

@@ -1,7 +1,7 @@
 """Gives one module another forward, and changes nothing else about it.
 
-The module stays the same object, with the same parameters, hooks and attributes. Its class becomes a
-subclass with the same name. A forward bound to the instance would not survive pickling or
+The module stays the same object, with the same parameters, hooks and attributes. Its class becomes
+a subclass with the same name. A forward bound to the instance would not survive pickling or
 DataParallel's replicas, and a patched class would reach every other model in the process.
 """
 
@@ -20,8 +20,8 @@ FORWARDS: dict[str, Callable[..., Any]] = {}
 
 
 def apply(module: nn.Module, kind: str) -> None:
-    if original_class(module) is type(module):
-        module.__class__ = _fused_class(type(module), kind)
+    if (original := original_class(module)) is type(module):
+        module.__class__ = _fused_class(original, kind)
     vars(module)[MARK] = kind
 
 
@@ -31,17 +31,17 @@ def undo(module: nn.Module) -> None:
         module.__class__ = original_class(module)
 
 
-def original_class(module: nn.Module) -> type[nn.Module]:
+def original_class(module: nn.Module) -> Any:
     return getattr(type(module), "_normfuse_original", type(module))
 
 
-def rebuild(original: type[nn.Module], kind: str) -> nn.Module:
+def rebuild(original: type, kind: str) -> nn.Module:
     """An empty swapped module. Pickles name this function, so it keeps its name and place."""
     return object.__new__(_fused_class(original, kind))
 
 
 @functools.cache
-def _fused_class(original: type[nn.Module], kind: str) -> type[nn.Module]:
+def _fused_class(original: type, kind: str) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return rebuild, (original, kind), self.__getstate__()
 

@@ -1,4 +1,4 @@
-"""Which back end serves a call. Each is a module with `describe(device)` and `plan(spec, device)`."""
+"""Which back end serves a call. Each is a module with the functions `describe` and `plan`."""
 
 import functools
 import importlib

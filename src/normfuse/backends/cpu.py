@@ -65,8 +65,8 @@ class CpuPlan(Plan):
         self.forward_kernel = library.module.bind_forward(*options)
         self.backward_kernel = library.module.bind_backward(*options)
 
-    def launch_forward(self, *tensors: Tensor | None) -> None:  # type: ignore[override]
+    def launch_forward(self, *tensors: Tensor | None) -> None:
         self.forward_kernel(get_num_threads(), *tensors)
 
-    def launch_backward(self, *tensors: Tensor | None) -> None:  # type: ignore[override]
+    def launch_backward(self, *tensors: Tensor | None) -> None:
         self.backward_kernel(get_num_threads(), *tensors)

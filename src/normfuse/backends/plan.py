@@ -40,14 +40,11 @@ class Plan(ABC):
         self.planes = stats_planes(spec)
         self._out_dtype = None if spec.out_dtype == spec.input_dtype else spec.out_dtype
         self._return_sum = spec.return_sum
-        # Allocating after a template takes half as long as naming a dtype and a device.
-        self.floats = torch.empty(0, dtype=torch.float32, device=device)
         self._operands = [(i, dtype) for i, dtype in enumerate(spec.operand_dtypes) if dtype]
-        self.templates = {
-            index: self.floats.new_empty(spec.width, dtype=dtype)
-            for index, dtype in self._operands
-            if index > 1
-        }
+        # `new_empty` on these is quicker than naming a dtype and a device. They own no memory,
+        # which matters when a plan is first made inside a CUDA graph's pool.
+        self.floats = torch.empty(0, dtype=torch.float32, device=device)
+        self.empties = {i: self.floats.to(dtype) for i, dtype in self._operands}
         self._one_gradient = (
             spec.alpha == 1 and spec.dropout_p == 0 and spec.input_dtype == spec.residual_dtype
         )
@@ -112,7 +109,7 @@ class Plan(ABC):
             if not needs[index] or (share and index == 1):
                 continue
             if index > 1:
-                grads[index] = empty_like(self.templates[index])
+                grads[index] = self.empties[index].new_empty(self.spec.width)
             else:
                 grads[index] = empty_like(dy) if dense and dy.dtype is dtype else _empty(dy, dtype)
         self.launch_backward(dy, dh, kept, stats, weight, seed, *grads)

@@ -16,7 +16,7 @@ _IDLE_SECONDS = 0.06  # a thread pool spins for a while after its work, and woul
 def wall(
     calls: Calls, device: torch.device, turn: float, own_threads: Collection[str] = ()
 ) -> Rounds:
-    """Wall time of back-to-back calls, host overhead included. A turn lasts about `turn` seconds."""
+    """Wall time of back-to-back calls, host overhead included, in turns of `turn` seconds."""
 
     def run(call: Callable[[], object], count: int) -> float:
         start = time.perf_counter()

@@ -44,7 +44,8 @@ def _forms(layer_norm: Function, rms_norm: Function, width: int) -> dict[str, Fu
 
 def ours(cell: Cell) -> Function:
     add_layer_norm, add_rms_norm = functional.add_layer_norm, functional.add_rms_norm
-    forms = _forms(functional.layer_norm, functional.rms_norm, cell.width) | {
+    forms = _forms(functional.layer_norm, functional.rms_norm, cell.width)
+    forms |= {
         "add_layer_norm": lambda x, r, c, w, b: add_layer_norm(x, r, w, b, EPS, input_bias=c),
         "add_rms_norm": lambda x, r, w: add_rms_norm(x, r, w, EPS, return_sum=True),
         "dropout": lambda x, r, c, w, b: add_layer_norm(x, r, w, b, input_bias=c, dropout_p=0.1),

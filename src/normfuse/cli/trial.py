@@ -20,7 +20,7 @@ _SENTENCES = (
 def trial(
     model: Annotated[str, typer.Argument(help="A Hugging Face text model's name or folder.")],
 ) -> None:
-    """Accelerate a model; show what changed, the output difference, and the time before and after."""
+    """Accelerate a model; show what changed, the output difference and both times."""
     device = served_device("cpu")
     with progress() as bar:
         task = bar.add_task("loading, then timing", total=2)

@@ -5,8 +5,8 @@
     dresidual = alpha * dh        dinput = dropout(dh)
     dinput_bias, dweight, dbias = the sums over rows of dinput, dy * n and dy
 
-`backward` makes all of these in one sweep. Each program owns BLOCK columns, loops over tiles of ROWS
-rows, and writes one float32 partial of each sum; `finish` adds the partials in a fixed order. Where
+`backward` makes all of these in one sweep. Each program owns BLOCK columns, loops over tiles of
+ROWS rows, and writes one float32 partial of each sum; `finish` adds those in a fixed order. Where
 a row is wider than BLOCK, `row_means` runs first. An operand that is None is compiled out.
 """
 

@@ -97,7 +97,8 @@ class TritonPlan(Plan):
             backward.backward, tile, (programs * self._chunks,),
             dy, dh, kept, stats, weight, seed, means, grads[0], grads[1], partials,
             rows, *pitches, *self._scalars,
-            unit, width, tile.rows, tile.block, tile.stages, *self._flags, self._rounding, *wanted[2:],
+            unit, width, tile.rows, tile.block, tile.stages,
+            *self._flags, self._rounding, *wanted[2:],
         )  # fmt: skip
         if sums:
             tile = self._finish_tile
