@@ -45,7 +45,7 @@ int workers_for(Index elements, Index tasks, int threads) {
 
 // Calls work(worker, begin, end) on even shares of [0, tasks).
 template <class Work>
-void share(Index tasks, int workers, [[maybe_unused]] int threads, Work work) {
+void share(Index tasks, [[maybe_unused]] int workers, [[maybe_unused]] int threads, Work work) {
 #if defined(_OPENMP)
   if (workers > 1) {
     // Always torch's full team: libgomp ends the threads that a smaller one leaves out.

@@ -41,8 +41,7 @@ def compile_for(target, cells):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_sm_90_across_the_grid(operation, dtype):
-    widths = (128, 8192, 16384, 65536) if dtype == "float16" else GPU_WIDTHS
-    for report in compile_for("sm_90", [f"{operation}:{dtype}:{width}" for width in widths]):
+    for report in compile_for("sm_90", [f"{operation}:{dtype}:{width}" for width in GPU_WIDTHS]):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
         assert report["registers"] * report["threads"] * report["resident"] <= 65536, report
         if int(report["cell"].split(":")[2]) % 8 == 0:

@@ -218,7 +218,8 @@ def _record(proxy: torch.fx.Proxy, request: Request, operands: Operands, out: Te
     function = getattr(sys.modules["normfuse"], request.name)
     given = {**request._asdict(), **dict(zip(_OPERAND_NAMES, operands, strict=True)), "out": out}
     arguments = {name: given[name] for name in inspect.signature(function).parameters}
-    return proxy.tracer.create_proxy("call_function", function, (), arguments)
+    result: Any = proxy.tracer.create_proxy("call_function", function, (), arguments)
+    return (result[0], result[1]) if request.return_sum else result
 
 
 def _is_ragged(input: object) -> bool:

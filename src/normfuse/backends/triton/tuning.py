@@ -49,7 +49,7 @@ def forward_tile(spec: Spec) -> Tile:
         return Tile(1, 8192, _MOST_THREADS)
     if block <= 2048:
         return Tile(2048 // block, block, 128)
-    each = 64 if spec.dropout_p > 0 and block == 16384 else 32  # 32 would spill
+    each = 64 if spec.residual_dtype and block == 16384 else 32  # 32 would spill
     return Tile(1, block, min(block // each, _MOST_THREADS))
 
 
