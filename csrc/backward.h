@@ -39,10 +39,12 @@ class BackwardKernel {
     Index tiles = 0;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
       const bool shifted = tile.load(call.stats, call.rows, center && !keeps_n);
-      S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream, [&](auto form) NORMFUSE_LAMBDA {
-        if (needs_dh) take_means<decltype(form)>(call, tile);
-        differentiate<decltype(form)>(call, tile, needs_dh, tiles == 0, carries ? pending : partials);
-      });
+      S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream,
+                   [&](auto form) NORMFUSE_LAMBDA {
+                     if (needs_dh) take_means<decltype(form)>(call, tile);
+                     differentiate<decltype(form)>(call, tile, needs_dh, tiles == 0,
+                                                   carries ? pending : partials);
+                   });
       ++tiles;
       if (!carries || (tiles % kTilesPerCarry != 0 && tile.first + tile.count < end)) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA {
@@ -74,12 +76,14 @@ class BackwardKernel {
   template <class Form>
   static NORMFUSE_PASS void take_means(const Backward& call, Gradients& tile) {
     const Index width = Width::of(call.options), first = tile.first;
-    const Rows dys = call.dy, kepts = call.kept;
+    const Rows dys = call.dy, kepts = call.kept, dinputs = call.dinput;
+    const bool fetches = call.far && dinputs.data && !dinputs.stream;  // the lines to overwrite
     const Columns weight = Form::parameter(call.weight);
     for (int r = 0, count = tile.count; r < count; ++r) {
       const Row dy = row_of(dys, first + r), kept = row_of(kepts, first + r);
       const auto normalized = normalizer<Form>(tile, r);
       const auto step = [&](Index column, auto extent, Pack& total, Pack& dot) NORMFUSE_LAMBDA {
+        if (fetches) S::prefetch(row_of(dinputs, first + r), column);
         Pack g = S::load(dy, column, extent);
         if (Form::usual || weight.data) g = g * S::load(weight, column, extent);
         if (center) total = total + g;
@@ -130,7 +134,8 @@ class BackwardKernel {
             S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
           }
           if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
-          if (usual || dinputs.data) S::store(Form::output(row_of(dinputs, row)), column, extent, dh);
+          if (usual || dinputs.data)
+            S::store(Form::output(row_of(dinputs, row)), column, extent, dh);
           sums[kInputBiasSum] = sums[kInputBiasSum] + dh;
         }
         for (int sum = 0; sum < kSums; ++sum) {

@@ -13,7 +13,8 @@ namespace {
 namespace ffi = tvm::ffi;
 
 void require(bool condition, const char* argument, const char* expected) {
-  if (!condition) TVM_FFI_THROW(ValueError) << "normfuse: expected " << argument << " to " << expected;
+  if (!condition)
+    TVM_FFI_THROW(ValueError) << "normfuse: expected " << argument << " to " << expected;
 }
 
 Type type_named(const ffi::String& name) {
@@ -152,8 +153,9 @@ ffi::Function bind(ffi::String isa, Index width, ffi::String storage, ffi::Strin
                    bool center, bool keeps_n, double eps, double alpha, double weight_offset,
                    int threshold, double scale) {
   require(width > 0, "width", "be positive");
-  const Options options{width,      type_named(storage), type_named(rounding), center,    keeps_n,
-                        float(eps), float(alpha),        float(weight_offset), threshold, float(scale)};
+  const Options options{width,     type_named(storage), type_named(rounding), center,
+                        keeps_n,   float(eps),          float(alpha),         float(weight_offset),
+                        threshold, float(scale)};
   const Kernels* kernels = nullptr;
   for (const InstructionSet& set : instruction_sets()) {
     if (isa == set.name) kernels = set.kernels + int(options.storage);

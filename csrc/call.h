@@ -71,7 +71,8 @@ struct Kernels {
   void (*prepare)(const Columns& parameter, float offset, Index width, float* prepared);
   // Rows [begin, end), `tile` at a time. With a residual, scratch holds `tile` padded rows.
   void (*forward)(const Forward&, Index begin, Index end, Index tile, float* scratch);
-  // The same, leaving these rows' share of each sum in partials. Both buffers hold kSums padded rows.
+  // The same, leaving these rows' share of each sum in partials. Both buffers hold kSums padded
+  // rows.
   void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
                    float* partials);
   // Adds up columns [begin, end) of `groups` consecutive partials, into the parameters' gradients.

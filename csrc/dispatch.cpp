@@ -2,10 +2,18 @@
 
 namespace normfuse {
 
-namespace baseline { extern const Kernels kernels[]; }
-namespace avx2 { extern const Kernels kernels[]; }
-namespace avx512 { extern const Kernels kernels[]; }
-namespace neon { extern const Kernels kernels[]; }
+namespace baseline {
+extern const Kernels kernels[];
+}
+namespace avx2 {
+extern const Kernels kernels[];
+}
+namespace avx512 {
+extern const Kernels kernels[];
+}
+namespace neon {
+extern const Kernels kernels[];
+}
 
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;

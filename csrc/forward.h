@@ -65,30 +65,42 @@ class ForwardKernel {
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first;
     const Rows inputs = call.input, residuals = call.residual, kepts = call.kept;
-    const Columns input_bias = call.input_bias;
+    const Columns input_bias = Form::parameter(call.input_bias);
     const bool drops = add && !Form::usual && call.seed;
+    // The input is mostly cached already, so float32, which waits for memory and not for
+    // arithmetic, fetches the lines that y will overwrite.
+    const Rows fetched = call.far && !call.y.stream ? call.y : inputs;
+
+    const auto rows = [&](bool has_bias, bool returns_sum) NORMFUSE_LAMBDA {
+      for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
+        const Row input = row_of(inputs, first + r), residual = row_of(residuals, first + r);
+        const Row kept = Form::output(row_of(kepts, first + r));
+        const RowMask mask = drops ? RowMask::of(call.seed, first + r) : RowMask{};
+        const auto step = [&](Index column, auto extent, Pack& total,
+                              Pack& energy) NORMFUSE_LAMBDA {
+          if (S::kFloat32) S::prefetch(row_of(fetched, first + r), column);
+          Pack h = S::load(input, column, extent);
+          if constexpr (add) {
+            if (has_bias) h = h + S::load(input_bias, column, extent);
+            if (drops) h = h * mask.factors<S>(column, options);
+            h = fma(both(options.alpha), S::load(residual, column, extent), h);
+            if (returns_sum) h = S::store(kept, column, extent, h);
+            put(scratch + column, h);
+          }
+          accumulate(h, total, energy);
+        };
+        tile.template set_sums<center>(r, sum_row(width, step));
+      }
+    };
     const bool returns_sum = kepts.data && !options.keeps_n;
-    for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
-      const Row input = row_of(inputs, first + r), residual = row_of(residuals, first + r);
-      const Row kept = Form::output(row_of(kepts, first + r));
-      const RowMask mask = drops ? RowMask::of(call.seed, first + r) : RowMask{};
-      const auto step = [&](Index column, auto extent, Pack& total, Pack& energy) NORMFUSE_LAMBDA {
-        Pack h = S::load(input, column, extent);
-        if constexpr (add) {
-          if (input_bias.data) h = h + S::load(Form::parameter(input_bias), column, extent);
-          if (drops) h = h * mask.factors<S>(column, options);
-          h = fma(both(options.alpha), S::load(residual, column, extent), h);
-          if (returns_sum) h = S::store(kept, column, extent, h);
-          put(scratch + column, h);
-        }
-        accumulate(h, total, energy);
-      };
-      tile.template set_sums<center>(r, sum_row(width, step));
-    }
+    if (Form::usual && !returns_sum && input_bias.data) return rows(true, false);
+    if (Form::usual && returns_sum && !input_bias.data) return rows(false, true);
+    rows(input_bias.data, returns_sum);
   }
 
   // Statistics for the kLanes rows from `r` on, a lane each. Returns whether any row has a shift.
-  static NORMFUSE_INLINE bool take_stats(const Forward& call, Tile& tile, int r, const float* scratch) {
+  static NORMFUSE_INLINE bool take_stats(const Forward& call, Tile& tile, int r,
+                                         const float* scratch) {
     const float width = Width::of(call.options);
     Vec shift{}, offset{}, variance;
     // True division keeps the offset and the variance exact for a constant row.
@@ -97,7 +109,8 @@ class ForwardKernel {
       variance = sum_each(tile.products + r) / width - offset * offset;
     };
     take_moments();
-    const Ints imprecise = ~(offset * offset < variance) & (offset != 0) & (lane_numbers() < tile.count - r);
+    const Ints imprecise =
+        ~(offset * offset < variance) & (offset != 0) & (lane_numbers() < tile.count - r);
     const bool shifted = center && any(imprecise);
     if (__builtin_expect(shifted, false)) {
       shift = imprecise ? offset : Vec{};
@@ -108,7 +121,8 @@ class ForwardKernel {
     }
     const Vec rstd = 1 / sqrt((variance > 0 ? variance : Vec{}) + call.options.eps);
     // An infinite variance would give zeros, and hide the overflow.
-    tile.set_stats(r, variance < __builtin_inff() ? rstd : splat(__builtin_nanf("")), shift, offset);
+    tile.set_stats(r, variance < __builtin_inff() ? rstd : splat(__builtin_nanf("")), shift,
+                   offset);
     return shifted;
   }
 

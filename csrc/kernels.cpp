@@ -13,7 +13,8 @@ auto variant(bool center, bool flag) {
 
 template <template <class, class, bool, bool> class Kernel, class S>
 auto variant(const Options& options, bool flag) {
-  if (options.width == Width16::of(options)) return variant<Kernel, S, Width16>(options.center, flag);
+  if (options.width == Width16::of(options))
+    return variant<Kernel, S, Width16>(options.center, flag);
   return variant<Kernel, S, AnyWidth>(options.center, flag);
 }
 

@@ -16,7 +16,9 @@ NORMFUSE_INLINE Pack both(float value) { return {splat(value), splat(value)}; }
 NORMFUSE_INLINE Pack operator+(Pack x, Pack y) { return {x.a + y.a, x.b + y.b}; }
 NORMFUSE_INLINE Pack operator-(Pack x, Pack y) { return {x.a - y.a, x.b - y.b}; }
 NORMFUSE_INLINE Pack operator*(Pack x, Pack y) { return {x.a * y.a, x.b * y.b}; }
-NORMFUSE_INLINE Pack fma(Pack x, Pack y, Pack z) { return {fma(x.a, y.a, z.a), fma(x.b, y.b, z.b)}; }
+NORMFUSE_INLINE Pack fma(Pack x, Pack y, Pack z) {
+  return {fma(x.a, y.a, z.a), fma(x.b, y.b, z.b)};
+}
 
 // Scratch rows are padded, so they are read and written in whole packs.
 NORMFUSE_INLINE Pack get(const float* scratch) {

@@ -129,7 +129,8 @@ void run(const Kernels& kernels, Forward call, int threads) {
 void run(const Kernels& kernels, Backward call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
-  const Index bytes = 3 * bytes_of({call.kept}, rows * width);
+  // kept, dy and dinput; and y, which a step has pushed through the cache too.
+  const Index bytes = 4 * bytes_of({call.kept}, rows * width);
   // Going down a tile, streamed stores would evict each other's half-written cache lines. So a call
   // that streams takes wide rows one at a time, and narrow ones stream only in whole lines.
   const bool large = bytes >= kStreamBytes && width * size_of(call.kept.type) % kCacheLine == 0;
@@ -157,9 +158,10 @@ void run(const Kernels& kernels, Backward call, int threads) {
   });
 
   const Index packs = stride / kPadding;
-  share(packs, workers_for(groups * width, packs, threads), threads, [&](int, Index begin, Index end) {
-    kernels.finish(call, partials, groups, begin * kPadding, std::min(end * kPadding, width));
-  });
+  share(packs, workers_for(groups * width, packs, threads), threads,
+        [&](int, Index begin, Index end) {
+          kernels.finish(call, partials, groups, begin * kPadding, std::min(end * kPadding, width));
+        });
 }
 
 }  // namespace normfuse

@@ -18,8 +18,8 @@ NORMFUSE_INLINE Row row_of(const Rows& rows, Index row) {
 
 NORMFUSE_INLINE Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
 
-// Each pass is compiled for any call, and for the usual ones, whose loops then test few options. All
-// give the same bits. A form restates run-time flags as constants, which the compiler folds.
+// Each pass is compiled for any call, and for the usual ones, whose loops then test few options.
+// All give the same bits. A form restates run-time flags as constants, which the compiler folds.
 struct AnyForm {
   static constexpr bool usual = false;
   static NORMFUSE_INLINE Columns parameter(Columns columns) { return columns; }
@@ -40,6 +40,7 @@ struct UsualForm {
 // from prepare(), so none has a payload that rounding could carry into the sign.
 template <Type storage>
 struct Storage {
+  static constexpr bool kFloat32 = storage == Type::float32;
   static constexpr bool kSplit = storage == Type::bfloat16;
 
   static NORMFUSE_INLINE Type resolve(Type type) { return storage == Type::mixed ? type : storage; }
@@ -73,7 +74,7 @@ struct Storage {
       }
     };
     if constexpr (kSplit) {
-      const Bits pairs = join_halves(round_to_high_half(x.a) >> 16, round_to_high_half(x.b));
+      const Bits pairs = round_to_pairs(x.a, x.b);
       emit(pairs);
       return widen_pairs(pairs);
     }
@@ -98,7 +99,7 @@ struct Storage {
                                         bool streams, Pass pass) {
     if constexpr (storage != Type::mixed) {
       if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
-        constexpr bool converts = storage != Type::float32;
+        constexpr bool converts = !kFloat32;
         if (converts && !weight.prepared) {
           if (!streams) return pass(UsualForm<false, false>{});
         } else {
@@ -109,7 +110,8 @@ struct Storage {
     pass(AnyForm{});
   }
 
-  // Asks for a pack's cache lines ahead of their use. Where two packs share one, the even pack asks.
+  // Asks for a pack's cache lines ahead of their use. Where two packs share one, the even pack
+  // asks.
   static NORMFUSE_INLINE void prefetch(Row row, Index column, bool even = true) {
     const Index size = size_of(resolve(row.type));
     if (even || kPack * size >= 64) __builtin_prefetch(row.data + column * size);
@@ -118,9 +120,10 @@ struct Storage {
 
   // x with the precision of `type`.
   static NORMFUSE_INLINE Pack rounded(Pack x, Type type) {
-    if (storage == Type::float32 || type == Type::float32) return x;
+    if (kFloat32 || type == Type::float32) return x;
     if constexpr (kSplit) {
-      return {(Vec)(round_to_high_half(x.a) & 0xFFFF0000), (Vec)(round_to_high_half(x.b) & 0xFFFF0000)};
+      return {(Vec)(round_to_high_half(x.a) & 0xFFFF0000),
+              (Vec)(round_to_high_half(x.b) & 0xFFFF0000)};
     }
     return {widen(narrow(x.a, type), type), widen(narrow(x.b, type), type)};
   }

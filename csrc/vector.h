@@ -81,15 +81,6 @@ NORMFUSE_INLINE Vec sum_each(const Vec* rows) {
   }
 }
 
-// The low 16 bits of each lane from `low`, and the high 16 from `high`.
-NORMFUSE_INLINE Bits join_halves(Bits low, Bits high) {
-#if defined(NORMFUSE_AVX2)
-  return (Bits)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
-#else
-  return (low & 0xFFFF) | (high & 0xFFFF0000);
-#endif
-}
-
 // ---- Arithmetic
 
 // a * b + c, rounded once except on the baseline.
@@ -228,6 +219,22 @@ NORMFUSE_INLINE Halves to_float16(Vec x) {
 
 // The high half of each lane is x as a bfloat16. A NaN survives only if its low half is clear.
 NORMFUSE_INLINE Bits round_to_high_half(Vec x) { return (Bits)x + 0x7FFF + (((Bits)x >> 16) & 1); }
+
+// The same for two vectors, with `low` as bfloat16 in the low half of each lane and `high` above
+// it.
+NORMFUSE_INLINE Bits round_to_pairs(Vec low, Vec high) {
+#if defined(NORMFUSE_AVX2)
+  // Both at once: round up where the dropped half, less one for an even result, has its top bit
+  // set.
+  const __m256i a = (__m256i)low, b = (__m256i)high;
+  const __m256i kept = _mm256_blend_epi16(_mm256_srli_si256(a, 2), b, 0xAA);
+  const __m256i dropped = _mm256_blend_epi16(a, _mm256_slli_si256(b, 2), 0xAA);
+  const __m256i even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+  return (Bits)_mm256_add_epi16(kept, _mm256_srli_epi16(_mm256_subs_epu16(dropped, even), 15));
+#else
+  return (round_to_high_half(low) >> 16) | (round_to_high_half(high) & 0xFFFF0000);
+#endif
+}
 
 NORMFUSE_INLINE Vec clear_nan_payloads(Vec x) { return x == x ? x : splat(__builtin_nanf("")); }
 

@@ -33,6 +33,22 @@ def test_case(case, target):
     assert_accurate(case, target)
 
 
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("function", "options", "width"),
+    [
+        ("layer_norm", {}, 1024),
+        ("add_rms_norm", {"return_sum": True}, 128),
+        ("add_layer_norm", {"dropout_p": 0.1}, 512),
+    ],
+)
+def test_calls_large_enough_to_write_past_the_cache(kernels, function, options, width, dtype):
+    if kernels.interpreted:
+        pytest.skip("too large for the interpreter")
+    rows = (13 << 20) // (width * dtype.itemsize) + 1
+    assert_accurate(Case("", function, (rows, width), dtype, options, mean=0), kernels)
+
+
 @st.composite
 def random_cases(draw):
     function = draw(st.sampled_from(list(OPERANDS)))
