@@ -33,8 +33,7 @@ class BackwardKernel {
     if (carries) each_sum([&](Index at) NORMFUSE_LAMBDA { put(partials + at, Pack{}); });
 
     const bool needs_dh = call.dinput.data || call.dresidual.data || call.sums[kInputBiasSum].data;
-    const bool usual = call.dinput.data && !call.dresidual.data && !call.seed &&
-                       call.options.rounding == Type::float32;
+    const bool usual = call.dinput.data && call.options.rounding == Type::float32;
     Gradients tile;
     Index tiles = 0;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
@@ -90,7 +89,7 @@ class BackwardKernel {
         dot = fma(g, normalized(S::load(kept, column, extent)), dot);
       };
       tile.template set_sums<center>(r, sum_row(width, step));
-      if (!Form::usual && call.seed) tile.masks[r] = RowMask::of(call.seed, first + r);
+      if (call.seed) tile.masks[r] = RowMask::of(call.seed, first + r);
     }
     for (int r = 0; r < tile.count; r += kLanes) {
       if (center) write((char*)(tile.mean_g + r), sum_each(tile.totals + r) / float(width));
@@ -107,10 +106,9 @@ class BackwardKernel {
     const Columns weight = Form::parameter(call.weight);
     const Rows dys = call.dy, kepts = call.kept, dhs = call.dh;
     const Rows dinputs = call.dinput, dresiduals = call.dresidual;
-    const bool drops = !usual && call.seed;
     const bool wanted[] = {!!call.sums[0].data, !!call.sums[1].data, center && call.sums[2].data};
 
-    const auto columns = [&](int count) NORMFUSE_LAMBDA {
+    const auto columns = [&](int count, bool drops, bool has_dresidual) NORMFUSE_LAMBDA {
       sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
         const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
         Pack sums[kSums] = {};
@@ -130,7 +128,7 @@ class BackwardKernel {
             S::prefetch(row_of(dhs, row + ahead), column);
             dh = dh + S::load(row_of(dhs, row), column, extent);
           }
-          if (!usual && dresiduals.data) {
+          if (has_dresidual) {
             S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
           }
           if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
@@ -144,10 +142,14 @@ class BackwardKernel {
         }
       });
     };
-    if (usual && tile.count == 1) {
-      columns(1);  // compiled apart, with the row's statistics in registers
+    if (!usual || (bool(call.seed) != bool(dresiduals.data))) {
+      columns(tile.count, call.seed, dresiduals.data);
+    } else if (call.seed) {
+      columns(tile.count, true, true);
+    } else if (tile.count == 1) {
+      columns(1, false, false);  // with the row's statistics in registers
     } else {
-      columns(tile.count);
+      columns(tile.count, false, false);
     }
   }
 };

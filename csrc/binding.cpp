@@ -129,7 +129,6 @@ void backward(const Kernels& kernels, const Options& options, ffi::PackedArgs ar
   const Operand dy(args[1], "dy"), kept(args[3], "kept"), stats(args[4], "stats");
   const Index width = options.width, rows = dy.elements() / width;
   require(kept.elements() == dy.elements(), "kept", "have the input's shape");
-  require(stats.elements() == stats_size(options, rows), "stats", "have its planned size");
   Backward call{};
   call.options = options;
   call.rows = rows;
@@ -144,6 +143,7 @@ void backward(const Kernels& kernels, const Options& options, ffi::PackedArgs ar
   call.sums[kInputBiasSum] = Operand(args[9], "dinput_bias").columns(width, true);
   call.sums[kWeightSum] = Operand(args[10], "dweight").columns(width, true);
   call.sums[kBiasSum] = Operand(args[11], "dbias").columns(width, true);
+  require(call.stats || !options.keeps_n || rows == 0, "stats", "be a tensor");
   run(kernels, call, args[0].cast<int>());
 }
 

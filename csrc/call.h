@@ -46,8 +46,8 @@ struct Columns {
 struct Forward {
   Options options;
   Index rows;
-  bool far;  // too large for L2, so worth prefetching
-  Rows input, residual, y, kept;
+  bool far;                       // too large for L2, so worth prefetching
+  Rows input, residual, y, kept;  // without y, only the statistics are made
   Columns input_bias, weight, bias;
   const std::uint32_t* seed;
   float* stats;  // planes of `rows` floats: rstd, then shift and offset where backward needs them
@@ -63,7 +63,7 @@ struct Backward {
   Columns weight;
   Columns sums[kSums];  // the parameters' gradients
   const std::uint32_t* seed;
-  const float* stats;
+  const float* stats;  // if absent, a plain norm's are worked out again
 };
 
 // One instruction set's code for one storage type. Each function runs on the calling thread.

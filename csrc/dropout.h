@@ -18,7 +18,7 @@ struct RowMask {
   NORMFUSE_INLINE Pack factors(Index column, const Options& options) const {
     const auto factor = [&](Ints columns) NORMFUSE_LAMBDA {
       const Bits bits = mix((Bits)columns + (std::uint32_t(column) + a), b);
-      return (Ints)(bits >> 8) < options.threshold ? Vec{} : splat(options.scale);
+      return (Ints)bits < options.threshold ? Vec{} : splat(options.scale);
     };
     return {factor(S::first_columns()), factor(S::second_columns())};
   }
@@ -26,8 +26,7 @@ struct RowMask {
   template <class T>
   static NORMFUSE_INLINE T mix(T x, std::uint32_t key) {
     x = (x ^ (x >> 16)) * 0x21F0AAADu;
-    x = (x ^ (x >> 15) ^ key) * 0x735A2D97u;
-    return x ^ (x >> 15);
+    return (x ^ (x >> 15) ^ key) * 0x735A2D97u;
   }
 };
 

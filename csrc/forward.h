@@ -27,7 +27,7 @@ class ForwardKernel {
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
       if constexpr (add) {
         const Columns& parameter = call.input_bias.data ? call.input_bias : call.weight;
-        S::with_form(!call.seed, parameter, {}, call.kept.stream, [&](auto form) NORMFUSE_LAMBDA {
+        S::with_form(true, parameter, {}, call.kept.stream, [&](auto form) NORMFUSE_LAMBDA {
           measure<decltype(form)>(call, tile, scratch);
         });
       } else {
@@ -37,6 +37,7 @@ class ForwardKernel {
       bool shifted = false;
       for (int r = 0; r < tile.count; r += kLanes) shifted |= take_stats(call, tile, r, scratch);
       if (call.stats) tile.save(call.stats, call.rows, center && !options.keeps_n);
+      if (!call.y.data) continue;
 
       const bool usual = !shifted && options.rounding == Type::float32;
       S::with_form(usual, call.weight, call.bias, call.y.stream, [&](auto form) NORMFUSE_LAMBDA {
@@ -66,12 +67,11 @@ class ForwardKernel {
     const Index width = Width::of(options), first = tile.first;
     const Rows inputs = call.input, residuals = call.residual, kepts = call.kept;
     const Columns input_bias = Form::parameter(call.input_bias);
-    const bool drops = add && !Form::usual && call.seed;
     // The input is mostly cached already, so float32, which waits for memory and not for
     // arithmetic, fetches the lines that y will overwrite.
-    const Rows fetched = call.far && !call.y.stream ? call.y : inputs;
+    const Rows fetched = call.far && call.y.data && !call.y.stream ? call.y : inputs;
 
-    const auto rows = [&](bool has_bias, bool returns_sum) NORMFUSE_LAMBDA {
+    const auto rows = [&](bool has_bias, bool drops, bool returns_sum) NORMFUSE_LAMBDA {
       for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
         const Row input = row_of(inputs, first + r), residual = row_of(residuals, first + r);
         const Row kept = Form::output(row_of(kepts, first + r));
@@ -93,9 +93,13 @@ class ForwardKernel {
       }
     };
     const bool returns_sum = kepts.data && !options.keeps_n;
-    if (Form::usual && !returns_sum && input_bias.data) return rows(true, false);
-    if (Form::usual && returns_sum && !input_bias.data) return rows(false, true);
-    rows(input_bias.data, returns_sum);
+    if (Form::usual && !returns_sum && input_bias.data) {  // post-norm
+      return call.seed ? rows(true, true, false) : rows(true, false, false);
+    }
+    if (Form::usual && returns_sum && !input_bias.data && !call.seed) {  // pre-norm
+      return rows(false, false, true);
+    }
+    rows(input_bias.data, add && call.seed, returns_sum);
   }
 
   // Statistics for the kLanes rows from `r` on, a lane each. Returns whether any row has a shift.

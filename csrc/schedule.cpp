@@ -143,7 +143,12 @@ void run(const Kernels& kernels, Backward call, int threads) {
   const int workers = workers_for(rows * width, groups, threads);
   const Index each = kSums * stride;
 
-  Scratch scratch(stride + (workers + groups) * each);
+  Scratch scratch(stride + (workers + groups) * each + (call.stats ? 0 : padded(3 * rows)));
+  Forward remeasure{};
+  if (!call.stats) {
+    remeasure.options = options, remeasure.rows = rows, remeasure.input = call.kept;
+    call.stats = remeasure.stats = scratch.take(padded(3 * rows));
+  }
   prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
   call.far = bytes >= kFarBytes;
   prepare_output(call.dinput, rows, width, stream);
@@ -152,8 +157,9 @@ void run(const Kernels& kernels, Backward call, int threads) {
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
-      kernels.backward(call, rows * group / groups, rows * (group + 1) / groups, tile,
-                       pending + worker * each, partials + group * each);
+      const Index first = rows * group / groups, last = rows * (group + 1) / groups;
+      if (remeasure.stats) kernels.forward(remeasure, first, last, tile, nullptr);
+      kernels.backward(call, first, last, tile, pending + worker * each, partials + group * each);
     }
   });
 

@@ -154,7 +154,7 @@ def test_the_library_itself_refuses_what_would_overrun(spoil):
     backward = [x, x, x, stats, w, seed, x.clone(), x.clone(), w.clone(), w.clone(), w.clone()]
     for function, tensors, required in (
         (module.bind_forward(*options), forward, (0, 6)),
-        (module.bind_backward(*options), backward, (0, 2, 3)),
+        (module.bind_backward(*options), backward, (0, 2)),
     ):
         function(1, *tensors)
         for index, tensor in enumerate(tensors):

@@ -92,6 +92,15 @@ def test_shared_gradients_and_in_place_operations(target):
     assert_close(*grads, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(64,), (1, 64), (3, 64)], ids=str)
+def test_the_output_of_a_strided_input_can_change_in_place(kernels, shape):
+    x = kernels.randn(64, grad=True)
+    results = [
+        norm(x.expand(shape)[..., ::2], (32,)).relu_() for norm in (layer_norm, F.layer_norm)
+    ]
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
+
+
 def test_leaves_do_not_share_a_gradient(native):
     x, residual = native.randn(4, 32, grad=True), native.randn(4, 32, grad=True)
     add_layer_norm(x, residual).backward(native.randn(4, 32))

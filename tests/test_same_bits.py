@@ -52,6 +52,18 @@ def test_layouts(kernels, function, options, dtype, layout):
     assert_equal(results(function, arguments, grads, change=LAYOUTS[layout]), expected)
 
 
+@pytest.mark.parametrize("function", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("shape", [(0, 8), (1, 4096), (700, 16), (130, 833)], ids=str)
+@dtypes
+def test_the_first_call_and_later_ones(kernels, function, shape, dtype):
+    if kernels.interpreted:
+        shape = (min(shape[0], 9), shape[1])
+    arguments, grads = Case("", function, shape, dtype).build(kernels.device)
+    with torch.no_grad():
+        arguments["input"][::3] += 50
+    assert_equal(results(function, arguments, grads), results(function, arguments, grads))
+
+
 @forms
 @dtypes
 def test_training_and_inference(kernels, function, options, dtype):

@@ -175,8 +175,9 @@ def test_second_derivatives_through_the_kernels(kernels, ours, torchs):
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), tensors)
 
     tensors = kernels.randn(5, 24, grad=True), kernels.randn(24, grad=True)
-    assert_close(penalised(ours), penalised(torchs), rtol=1e-3, atol=1e-3)
-    assert kernels.calls["forward"] == 1
+    for _ in range(2):  # the second call takes a remembered route
+        assert_close(penalised(ours), penalised(torchs), rtol=1e-3, atol=1e-3)
+    assert kernels.calls["forward"] == 2
 
 
 def test_second_derivatives_use_the_forwards_mask(native):

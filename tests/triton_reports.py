@@ -20,7 +20,7 @@ from normfuse.backends.triton import tiles
 from normfuse.backends.triton.launch import TritonPlan
 from normfuse.backends.triton.tuning import Gpu
 from normfuse.bench.grids import OPERATIONS
-from normfuse.spec import Request, resolve
+from normfuse.spec import OPERAND_NAMES, Request, resolve
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Gpu(108, 32, True, 167936)),
@@ -89,7 +89,7 @@ def compile_cell(operation, dtype, width, gpu, rows=4):
 
     case = OPERATIONS[operation].case((rows, width), getattr(torch, dtype))
     arguments, (dy, dh) = case.build(torch.device("cpu"))
-    operands = [arguments.get(k) for k in ("input", "residual", "input_bias", "weight", "bias")]
+    operands = [arguments.get(k) for k in OPERAND_NAMES]
     request = Request(case.function, (width,), 1e-5, 0.0, False, None, **case.options)
     plan = CompilingPlan(resolve(request, *operands, None)[0], torch.device("cpu"), gpu)
     seed = torch.zeros(2, dtype=torch.int32) if plan.drops else None

@@ -38,33 +38,21 @@ class FusedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dkept: Tensor | None = None) -> Any:
         kept, stats, weight, seed = ctx.saved_tensors
-        needs = ctx.needs_input_grad[:5]
-        return *gradients(ctx.plan, dy, dkept, kept, stats, weight, seed, needs), None, None
+        plan, needs = ctx.plan, ctx.needs_input_grad[:5]
+        if (
+            dy is not None
+            and readable(dy)
+            and (dkept is None or (readable(dkept) and not plan.keeps_n))
+            and not torch.is_grad_enabled()
+            and not observed()
+        ):
+            grads = plan.backward(dy, dkept, kept, stats, weight, seed, needs)
+        else:
+            grads = differentiable_backward(plan.spec, dy, dkept, kept, stats, weight, seed, needs)
+        return *grads, None, None
 
 
 fused_norm = direct_apply(FusedNorm)
-
-
-def gradients(
-    plan: Plan,
-    dy: Tensor | None,
-    dkept: Tensor | None,
-    kept: Tensor,
-    stats: Tensor,
-    weight: Tensor | None,
-    seed: Tensor | None,
-    needs: Sequence[bool],
-) -> list[Tensor | None]:
-    """Backward on the kernel, unless something will differentiate or trace it."""
-    if (
-        dy is not None
-        and _readable(dy)
-        and (dkept is None or (_readable(dkept) and not plan.keeps_n))
-        and not torch.is_grad_enabled()
-        and not observed()
-    ):
-        return plan.backward(dy, dkept, kept, stats, weight, seed, needs)
-    return differentiable_backward(plan.spec, dy, dkept, kept, stats, weight, seed, needs)
 
 
 def differentiable_backward(
@@ -87,7 +75,7 @@ def differentiable_backward(
     return reference.backward(spec, dy, dkept, kept, weight, seed, needs)
 
 
-def _readable(gradient: Tensor) -> bool:
+def readable(gradient: Tensor) -> bool:
     """Whether a gradient's values are simply the bytes at its address."""
     return (
         type(gradient) is Tensor

@@ -10,15 +10,12 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from normfuse import backends, dropout, layout, operators, reference, shortcut
+from normfuse import backends, destination, dropout, operators, reference, shortcut
 from normfuse.autograd import fused_norm
 from normfuse.backends import forced
 from normfuse.backends.plan import MISFITS, Plan
-from normfuse.spec import KERNEL_DTYPES, Request, Spec, resolve
+from normfuse.spec import KERNEL_DTYPES, OPERAND_NAMES, Operands, Request, Spec, resolve
 from normfuse.torch_private import any_autocast, has_storage, observed, transformed
-
-Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-_OPERAND_NAMES = ("input", "residual", "input_bias", "weight", "bias")
 
 # Validating a call takes longer than normalising a row. So a call that went straight to a kernel
 # is remembered by its options and types. Shapes, devices and storage are left to the plan, which
@@ -102,7 +99,7 @@ def _validated(fields: tuple[Any, ...], operands: Operands, out: Tensor | None, 
     given = operands
     if out is not None:
         if eager and device.type != "meta":
-            _check_out(request.name, out, operands)
+            destination.check(request.name, out, operands)
         if train:  # backward needs the input, and `out` may be the input
             operands = (operands[0].clone(), *operands[1:])
     if dims > 1:
@@ -129,7 +126,7 @@ def _validated(fields: tuple[Any, ...], operands: Operands, out: Tensor | None, 
             results = fused_norm(*operands, seed, plan)
             y, h = (results, None) if operands[1] is None else results
         else:
-            target = None if out is None else _writable(out, dims)
+            target = None if out is None else destination.writable(out, dims)
             y, h, _ = plan.forward(*operands, seed, target, False)
             if out is not None and target is not None:
                 torch.autograd.graph.increment_version(out)
@@ -188,35 +185,10 @@ def _map(operands: Operands, function: Callable[[Tensor], Tensor]) -> Operands:
     return function(input), residual, input_bias, weight, bias
 
 
-def _check_out(name: str, out: Tensor, operands: Operands) -> None:
-    if layout.overlaps_itself(out):
-        raise ValueError(
-            f"{name}: out has strides {out.stride()} for shape {tuple(out.shape)}, "
-            "expected each element at its own address"
-        )
-    for argument, tensor in zip(_OPERAND_NAMES, operands, strict=True):
-        if tensor is None or not layout.overlap(out, tensor):
-            continue
-        if argument not in ("input", "residual") or not layout.same_elements(out, tensor):
-            raise ValueError(
-                f"{name}: out overlaps {argument}, "
-                "expected separate memory, or exactly that of input or residual"
-            )
-
-
-def _writable(out: Tensor, dims: int) -> Tensor | None:
-    """`out` as the kernels can fill it, or None if it needs torch's `copy_` and its checks."""
-    if out.is_neg() or (out.is_inference() and not torch.is_inference_mode_enabled()):
-        return None
-    if dims > 1:
-        return out.flatten(-dims) if out.is_contiguous() else None
-    return None if layout.row_stride(out) is None else out
-
-
 def _record(proxy: torch.fx.Proxy, request: Request, operands: Operands, out: Tensor | None) -> Any:
     """Symbolic tracing knows no dtypes or shapes, so it records the public function."""
     function = getattr(sys.modules["normfuse"], request.name)
-    given = {**request._asdict(), **dict(zip(_OPERAND_NAMES, operands, strict=True)), "out": out}
+    given = {**request._asdict(), **dict(zip(OPERAND_NAMES, operands, strict=True)), "out": out}
     arguments = {name: given[name] for name in inspect.signature(function).parameters}
     result: Any = proxy.tracer.create_proxy("call_function", function, (), arguments)
     return (result[0], result[1]) if request.return_sum else result

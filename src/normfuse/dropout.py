@@ -4,7 +4,7 @@ Every back end evaluates this same function, so backward regenerates the mask an
 
     a = mix(row + seed[0], seed[1])
     b = mix(row + seed[1], seed[0])
-    keep = mix(column + a, b) >> 8 >= p * 2**24         (all modulo 2**32)
+    keep = signed(mix(column + a, b)) >= (p - 1 / 2) * 2**32         (all else modulo 2**32)
 """
 
 import math
@@ -24,8 +24,8 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def threshold(p: float) -> int:
-    """An element is kept when its 24 random bits reach this."""
-    return round(p * 2**24)
+    """An element is kept when its random bits, as an int32, reach this. At p = 1, `scale` is 0."""
+    return min(round(p * 2**32) - 2**31, 2**31 - 1)
 
 
 def scale(p: float) -> float:
@@ -39,11 +39,10 @@ def factors(seed: Tensor, shape: torch.Size, p: float, dtype: torch.dtype) -> Te
     row = torch.arange(math.prod(shape[:-1]), device=seed.device)[:, None]
     column = torch.arange(math.prod(shape[-1:]), device=seed.device)
     bits = _mix(column + _mix(row + first, second), _mix(row + second, first))
-    return ((bits >> 8) >= threshold(p)).view(shape).to(dtype) * scale(p)
+    return ((bits ^ 2**31) - 2**31 >= threshold(p)).view(shape).to(dtype) * scale(p)
 
 
 def _mix(x: Tensor, key: Tensor) -> Tensor:
     x = x & _WORD
     x = ((x ^ (x >> 16)) * MULTIPLIERS[0]) & _WORD
-    x = ((x ^ (x >> 15) ^ key) * MULTIPLIERS[1]) & _WORD
-    return x ^ (x >> 15)
+    return ((x ^ (x >> 15) ^ key) * MULTIPLIERS[1]) & _WORD

@@ -25,7 +25,8 @@ def as_rows(tensor: Tensor) -> Tensor:
     """The tensor itself if it has a row stride, or else the smallest copy that has one."""
     if tensor.is_contiguous() or row_stride(tensor) is not None:
         return tensor
-    if not any(tensor.stride()[:-1]):  # one row repeated, as the gradient of a sum is
+    # One row repeated, as the gradient of a sum is.
+    if tensor.numel() > tensor.shape[-1] and not any(tensor.stride()[:-1]):
         return tensor[(0,) * (tensor.ndim - 1)].contiguous().expand(tensor.shape)
     return tensor.contiguous()
 

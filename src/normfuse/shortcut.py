@@ -12,7 +12,8 @@ from torch import Tensor, empty_like, get_num_threads, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from normfuse.autograd import gradients
+from normfuse import reference
+from normfuse.autograd import readable
 from normfuse.backends import forced, forcing
 from normfuse.backends.cpu import CpuPlan
 from normfuse.backends.plan import MISFITS, Plan
@@ -21,6 +22,7 @@ from normfuse.torch_private import direct_apply, observed
 
 _plans: dict[torch.dtype, dict[object, CpuPlan]] = {dtype: {} for dtype in KERNEL_DTYPES}
 _PLAIN = frozenset((Tensor, Parameter))
+_SMALL = 1 << 17  # elements
 _MISSES = (KeyError, *MISFITS)
 
 
@@ -50,7 +52,7 @@ def run(request: tuple[Any, ...], input: Tensor, weight: Any, bias: Any) -> Tens
                 None if weight is None else weight.dtype,
                 None if bias is None else bias.dtype,
             )
-            if dtypes != plan.parameter_dtypes:  # which their gradients take
+            if dtypes != plan.parameter_dtypes or input.numel() > _SMALL:
                 return None
             y: Tensor = _plain_norm(input, weight, bias, plan)
             return y
@@ -62,41 +64,35 @@ def run(request: tuple[Any, ...], input: Tensor, weight: Any, bias: Any) -> Tens
 
 
 class PlainNorm(torch.autograd.Function):
-    """`FusedNorm` with the plan's methods written out for this route, a tenth faster on one row."""
+    """`FusedNorm` for small inputs, where a step is mostly Python.
+
+    It keeps no statistics: the kernel works them out again sooner than torch allocates a tensor.
+    """
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, plan: CpuPlan) -> Tensor:
         y = empty_like(input)
-        stats = plan.floats.new_empty(plan.planes, y.numel() // plan.spec.width)
-        plan.forward_kernel(
-            get_num_threads(), input, None, None, weight, bias, None, y, None, stats
-        )
-        ctx.save_for_backward(input, stats, weight)
+        plan.forward_kernel(get_num_threads(), input, None, None, weight, bias, None, y, None, None)
+        ctx.save_for_backward(input, weight)
         ctx.plan = plan
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        input, stats, weight = ctx.saved_tensors
+        input, weight = ctx.saved_tensors
         plan, (needs_input, needs_weight, needs_bias, _) = ctx.plan, ctx.needs_input_grad
-        if (
-            type(dy) is Tensor
-            and not (is_grad_enabled() or observed() or dy.is_neg())
-            and dy.is_contiguous()
-        ):
-            dinput = empty_like(dy) if needs_input else None
-            dweight = plan.empties[3].new_empty(plan.spec.width) if needs_weight else None
-            dbias = plan.empties[4].new_empty(plan.spec.width) if needs_bias else None
-            try:
-                plan.backward_kernel(
-                    get_num_threads(), dy, None, input, stats, weight, None,
-                    dinput, None, None, dweight, dbias,
-                )  # fmt: skip
-                return dinput, dweight, dbias, None
-            except MISFITS:
-                pass
-        needs = (needs_input, False, False, needs_weight, needs_bias)
-        dinput, _, _, dweight, dbias = gradients(plan, dy, None, input, stats, weight, None, needs)
+        if is_grad_enabled() or observed() or not readable(dy):
+            needs = (needs_input, False, False, needs_weight, needs_bias)
+            grads = reference.backward(plan.spec, dy, None, input, weight, None, needs)
+            return grads[0], grads[3], grads[4], None
+        input = input.contiguous()  # a saved-tensor hook may have changed its strides
+        dinput = empty_like(input) if needs_input else None
+        dweight = empty_like(plan.weight_like) if needs_weight else None
+        dbias = empty_like(plan.bias_like) if needs_bias else None
+        plan.backward_kernel(
+            get_num_threads(), dy.contiguous(), None, input, None, weight, None,
+            dinput, None, None, dweight, dbias,
+        )  # fmt: skip
         return dinput, dweight, dbias, None
 
 

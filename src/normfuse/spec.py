@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+OPERAND_NAMES = ("input", "residual", "input_bias", "weight", "bias")
+Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FLOATS = (*KERNEL_DTYPES, torch.float64)
 _FLOATS_AND_COMPLEX = (*_FLOATS, torch.complex64, torch.complex128)  # as F.rms_norm
@@ -49,7 +52,7 @@ class Spec(NamedTuple):
 
     @property
     def operand_dtypes(self) -> tuple[torch.dtype | None, ...]:
-        """The dtypes of input, residual, input_bias, weight and bias: the order used everywhere."""
+        """In the order of OPERAND_NAMES, which gradients follow too."""
         return (
             self.input_dtype,
             self.residual_dtype,

@@ -52,7 +52,11 @@ def plan(spec: Spec, device: torch.device) -> Plan:
 class CpuPlan(Plan):
     def __init__(self, spec: Spec, device: torch.device) -> None:
         super().__init__(spec, device)
+        # For the shortcut, which allocates the parameters' gradients itself.
         self.parameter_dtypes = (spec.weight_dtype, spec.bias_dtype)
+        self.weight_like, self.bias_like = (
+            self.floats.new_empty(spec.width, dtype=dtype) for dtype in self.parameter_dtypes
+        )
         library = load()
         types = {spec.input_dtype, spec.residual_dtype, spec.sum_dtype, spec.out_dtype} - {None}
         storage = str(spec.input_dtype) if len(types) == 1 else "mixed"

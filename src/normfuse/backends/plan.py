@@ -37,14 +37,14 @@ class Plan(ABC):
         self.device = device
         self.keeps_n = keeps_n(spec)
         self.drops = spec.dropout_p > 0
-        self.planes = stats_planes(spec)
+        self._planes = stats_planes(spec)
         self._out_dtype = None if spec.out_dtype == spec.input_dtype else spec.out_dtype
         self._return_sum = spec.return_sum
         self._operands = [(i, dtype) for i, dtype in enumerate(spec.operand_dtypes) if dtype]
         # `new_empty` on these is quicker than naming a dtype and a device. They own no memory,
         # which matters when a plan is first made inside a CUDA graph's pool.
         self.floats = torch.empty(0, dtype=torch.float32, device=device)
-        self.empties = {i: self.floats.to(dtype) for i, dtype in self._operands}
+        self._empties = {i: self.floats.to(dtype) for i, dtype in self._operands}
         self._one_gradient = (
             spec.alpha == 1 and spec.dropout_p == 0 and spec.input_dtype == spec.residual_dtype
         )
@@ -78,7 +78,7 @@ class Plan(ABC):
                 kept = empty_like(y) if y.dtype is dtype and y.is_contiguous() else _empty(y, dtype)
         if train:
             rows = input.numel() // self.spec.width
-            stats = self.floats.new_empty(self.planes, rows)
+            stats = self.floats.new_empty(self._planes, rows)
         self.launch_forward(input, residual, input_bias, weight, bias, seed, y, kept, stats)
         return y, kept, stats
 
@@ -109,7 +109,7 @@ class Plan(ABC):
             if not needs[index] or (share and index == 1):
                 continue
             if index > 1:
-                grads[index] = self.empties[index].new_empty(self.spec.width)
+                grads[index] = self._empties[index].new_empty(self.spec.width)
             else:
                 grads[index] = empty_like(dy) if dense and dy.dtype is dtype else _empty(dy, dtype)
         self.launch_backward(dy, dh, kept, stats, weight, seed, *grads)

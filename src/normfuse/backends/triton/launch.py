@@ -31,7 +31,7 @@ class TritonPlan(Plan):
         self._backward_tile = tuning.backward_tile(spec, gpu)
         self._finish_tile = tuning.finish_tile(spec, gpu)
         self._chunks = _ceil_div(spec.width, self._backward_tile.block)
-        self._wave = max(1, gpu.processors * self._backward_tile.resident // self._chunks)
+        self._one_each = max(1, gpu.processors // self._chunks)
         self._longest_chain = tuning.longest_chain(spec)
 
     def launch_forward(
@@ -89,9 +89,7 @@ class TritonPlan(Plan):
                 unit, width, tuning.MEANS_TILE.block, *self._flags,
             )  # fmt: skip
 
-        # Whole waves of programs, as few as accuracy allows: each one costs a row of partials.
-        tiles = _ceil_div(rows, tile.rows)
-        programs = min(tiles, self._wave * _ceil_div(tiles, self._wave * self._longest_chain))
+        programs = self._programs(_ceil_div(rows, tile.rows))
         partials = self.floats.new_empty(len(sums), programs, width) if sums else None
         self.launch(
             backward.backward, tile, (programs * self._chunks,),
@@ -116,6 +114,14 @@ class TritonPlan(Plan):
             options["maxnreg"] = tile.registers
         with torch.cuda.device(self._index):
             kernel[grid](*args, **options)
+
+    def _programs(self, tiles: int) -> int:
+        """How many backward programs share the rows. Each one costs a row of partials."""
+        wave = self._one_each * self._backward_tile.resident
+        if tiles < 8 * wave:  # at least eight tiles a program, once every processor has one
+            return max(min(tiles, self._one_each), tiles // 8)
+        # Whole waves, as few as accuracy allows.
+        return wave * _ceil_div(tiles, wave * self._longest_chain)
 
     def _check(self, input: Tensor, residual: Tensor | None, **parameters: Tensor | None) -> None:
         shape = (self.spec.width,)

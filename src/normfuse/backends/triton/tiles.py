@@ -95,14 +95,13 @@ def dropout_factors(seed, row, column, threshold, scale):
     second = tl.load(seed + 1).to(tl.uint32)
     row, column = row.to(tl.uint32)[:, None], column.to(tl.uint32)[None, :]
     bits = _mix(column + _mix(row + first, second), _mix(row + second, first))
-    return tl.where((bits >> 8).to(tl.int32) >= threshold, scale, 0.0)
+    return tl.where(bits.to(tl.int32, bitcast=True) >= threshold, scale, 0.0)
 
 
 @triton.jit
 def _mix(x, key):
     x = (x ^ (x >> 16)) * _FIRST
-    x = (x ^ (x >> 15) ^ key) * _SECOND
-    return x ^ (x >> 15)
+    return (x ^ (x >> 15) ^ key) * _SECOND
 
 
 @triton.jit
