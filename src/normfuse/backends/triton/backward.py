@@ -116,11 +116,9 @@ def finish(
         part = tiles.load(partials, (which * programs + program) * WIDTH, column, mask)
         total, excess = tiles.add_compensated(total, excess, part)
     result = tl.sum(total, 0)
-    _store_sum(first, column, (column < WIDTH) & (which == 0), result)
-    if second is not None:
-        _store_sum(second, column, (column < WIDTH) & (which == 1), result)
-    if third is not None:
-        _store_sum(third, column, (column < WIDTH) & (which == 2), result)
+    _store_sum(first, which == 0, column, result, WIDTH)
+    _store_sum(second, which == 1, column, result, WIDTH)
+    _store_sum(third, which == 2, column, result, WIDTH)
 
 
 @triton.jit
@@ -161,8 +159,11 @@ def _means(g, gn, WIDTH: tl.constexpr, CENTER: tl.constexpr):
 
 
 @triton.jit
-def _store_sum(gradient, column, mask, total):
-    tl.store(gradient + column, tiles.narrow(total, gradient.dtype.element_ty), mask)
+def _store_sum(gradient, ours, column, total, WIDTH: tl.constexpr):
+    if gradient is not None:
+        narrowed = tiles.narrow(total, gradient.dtype.element_ty)
+        if ours:
+            tl.store(gradient + column, narrowed, column < WIDTH)
 
 
 @triton.jit
