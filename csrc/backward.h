@@ -9,6 +9,8 @@
 // down the tile a pack at a time, so that the sums over rows stay in registers.
 #pragma once
 
+#include <type_traits>
+
 #include "dropout.h"
 #include "storage.h"
 #include "tile.h"
@@ -33,24 +35,22 @@ class BackwardKernel {
     if (carries) each_sum([&](Index at) NORMFUSE_LAMBDA { put(partials + at, Pack{}); });
 
     const bool needs_dh = call.dinput.data || call.dresidual.data || call.sums[kInputBiasSum].data;
-    const bool usual = call.dinput.data && call.options.rounding == Type::float32;
+    // Usually input and residual share one gradient, or else a post-norm block has dropout.
+    const bool usual = call.dinput.data && call.options.rounding == Type::float32 &&
+                       (call.seed ? keeps_n && call.dresidual.data : !call.dresidual.data);
     Gradients tile;
     Index tiles = 0;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
       const bool shifted = tile.load(call.stats, call.rows, center && !keeps_n);
       S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream,
                    [&](auto form) NORMFUSE_LAMBDA {
-                     if (needs_dh) take_means<decltype(form)>(call, tile);
+                     if (needs_dh) take_means<typename decltype(form)::Reading>(call, tile);
                      differentiate<decltype(form)>(call, tile, needs_dh, tiles == 0,
                                                    carries ? pending : partials);
                    });
       ++tiles;
       if (!carries || (tiles % kTilesPerCarry != 0 && tile.first + tile.count < end)) continue;
-      each_sum([&](Index at) NORMFUSE_LAMBDA {
-        Pack total = get(partials + at), rest = get(pending + at);
-        carry(total, rest);
-        put(partials + at, total), put(pending + at, rest);
-      });
+      each_sum([&](Index at) NORMFUSE_LAMBDA { carry(partials + at, pending + at); });
     }
     finish_streams();
   }
@@ -112,6 +112,7 @@ class BackwardKernel {
       sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
         const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
         Pack sums[kSums] = {};
+#pragma GCC unroll 1
         for (int r = 0; r < count; ++r) {
           const Index row = first + r;
           S::prefetch(row_of(dys, row + ahead), column);
@@ -142,11 +143,11 @@ class BackwardKernel {
         }
       });
     };
-    if (!usual || (bool(call.seed) != bool(dresiduals.data))) {
+    if constexpr (!usual) {
       columns(tile.count, call.seed, dresiduals.data);
-    } else if (call.seed) {
+    } else if (keeps_n && call.seed) {
       columns(tile.count, true, true);
-    } else if (tile.count == 1) {
+    } else if (Form::streams && std::is_same_v<Width, AnyWidth> && tile.count == 1) {
       columns(1, false, false);  // with the row's statistics in registers
     } else {
       columns(tile.count, false, false);
@@ -155,21 +156,17 @@ class BackwardKernel {
 };
 
 template <class S>
-void finish(const Backward& call, const float* partials, Index groups, Index begin, Index end) {
-  const Index stride = padded(call.options.width);
-  for (int sum = 0; sum < kSums; ++sum) {
-    const Columns gradient = call.sums[sum];
-    if (!gradient.data) continue;
-    sweep(begin, end, [&](Index column, auto extent) NORMFUSE_LAMBDA {
-      Pack total{}, pending{};
-      if (groups) total = get(partials + sum * stride + column);
-      for (Index group = 1; group < groups; ++group) {
-        pending = pending + get(partials + (group * kSums + sum) * stride + column);
-        carry(total, pending);
-      }
-      S::store(gradient, column, extent, total);
-    });
-  }
+void finish(const Columns& gradient, const float* partials, Index pitch, Index groups, Index begin,
+            Index end) {
+  sweep(begin, end, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+    Pack total{}, pending{};
+    if (groups) total = get(partials + column);
+    for (Index group = 1; group < groups; ++group) {
+      pending = pending + get(partials + group * pitch + column);
+      carry(total, pending);
+    }
+    S::store(gradient, column, extent, total);
+  });
 }
 
 }  // namespace normfuse::NORMFUSE_ISA

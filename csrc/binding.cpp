@@ -147,22 +147,56 @@ void backward(const Kernels& kernels, const Options& options, ffi::PackedArgs ar
   run(kernels, call, args[0].cast<int>());
 }
 
-// A function of tensors alone, with the options and the instruction set bound in.
-template <auto direction>
-ffi::Function bind(ffi::String isa, Index width, ffi::String storage, ffi::String rounding,
-                   bool center, bool keeps_n, double eps, double alpha, double weight_offset,
-                   int threshold, double scale) {
-  require(width > 0, "width", "be positive");
-  const Options options{width,     type_named(storage), type_named(rounding), center,
-                        keeps_n,   float(eps),          float(alpha),         float(weight_offset),
-                        threshold, float(scale)};
+// (threads, input, bias, seed, dy, output, dbias)
+void activate(const Kernels& kernels, Activation call, ffi::PackedArgs args) {
+  require(args.size() == 7, "activate", "get 7 arguments");
+  const Operand input(args[1], "input"), output(args[5], "output");
+  const Index width = call.options.width, rows = call.rows = input.elements() / width;
+  require(output.elements() == input.elements(), "output", "have the input's shape");
+  call.input = input.rows(rows, call.options);
+  call.bias = Operand(args[2], "bias").columns(width);
+  call.seed = Operand(args[3], "seed").array<std::uint32_t>(2, kDLInt);
+  call.dy = Operand(args[4], "dy").rows(rows, call.options);
+  call.output = output.rows(rows, call.options);
+  call.dbias = Operand(args[6], "dbias").columns(width, true);
+  require(call.dy.data || !call.dbias.data || rows == 0, "dbias", "come with dy");
+  run(kernels, call, args[0].cast<int>());
+}
+
+const Kernels* kernels_for(const ffi::String& isa, const Options& options) {
+  require(options.width > 0, "width", "be positive");
   const Kernels* kernels = nullptr;
   for (const InstructionSet& set : instruction_sets()) {
     if (isa == set.name) kernels = set.kernels + int(options.storage);
   }
   require(kernels, "isa", "be one that this processor supports");
+  return kernels;
+}
+
+// A function of tensors alone, with the options and the instruction set bound in.
+template <auto direction>
+ffi::Function bind(ffi::String isa, Index width, ffi::String storage, ffi::String rounding,
+                   bool center, bool keeps_n, double eps, double alpha, double weight_offset,
+                   int threshold, double scale) {
+  const Options options{width,     type_named(storage), type_named(rounding), center,
+                        keeps_n,   float(eps),          float(alpha),         float(weight_offset),
+                        threshold, float(scale)};
+  const Kernels* kernels = kernels_for(isa, options);
   return ffi::Function::FromPacked(
       [=](ffi::PackedArgs args, ffi::Any*) { direction(*kernels, options, args); });
+}
+
+ffi::Function bind_activate(ffi::String isa, Index width, ffi::String storage, int function,
+                            int threshold, double scale) {
+  Activation call{};
+  call.options.width = width, call.options.storage = type_named(storage);
+  call.options.threshold = threshold, call.options.scale = float(scale);
+  call.function = Function(function);
+  const Kernels* kernels = kernels_for(isa, call.options);
+  require(kernels->activate, "storage", "be one type");
+  require(0 <= function && function <= int(Function::gelu_tanh), "function", "be a known one");
+  return ffi::Function::FromPacked(
+      [=](ffi::PackedArgs args, ffi::Any*) { activate(*kernels, call, args); });
 }
 
 ffi::String instruction_set_names() {
@@ -175,6 +209,7 @@ ffi::String instruction_set_names() {
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_forward, bind<forward>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_backward, bind<backward>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_activation, bind_activate);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

@@ -66,6 +66,18 @@ struct Backward {
   const float* stats;  // if absent, a plain norm's are worked out again
 };
 
+enum class Function { identity, relu, gelu, gelu_tanh };
+
+// Either direction of an activation. Of the options it has the width, storage and dropout.
+struct Activation {
+  Options options;
+  Function function;
+  Index rows;
+  Rows input, dy, output;  // with dy, output is the input's gradient
+  Columns bias, dbias;
+  const std::uint32_t* seed;
+};
+
 // One instruction set's code for one storage type. Each function runs on the calling thread.
 struct Kernels {
   void (*prepare)(const Columns& parameter, float offset, Index width, float* prepared);
@@ -75,8 +87,11 @@ struct Kernels {
   // rows.
   void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
                    float* partials);
-  // Adds up columns [begin, end) of `groups` consecutive partials, into the parameters' gradients.
-  void (*finish)(const Backward&, const float* partials, Index groups, Index begin, Index end);
+  // The same for an activation, whose buffers hold one padded row.
+  void (*activate)(const Activation&, Index begin, Index end, float* scratch, float* partials);
+  // Adds up columns [begin, end) of `groups` partials, `pitch` floats apart, into a gradient.
+  void (*finish)(const Columns& gradient, const float* partials, Index pitch, Index groups,
+                 Index begin, Index end);
 };
 
 }  // namespace normfuse

@@ -27,7 +27,12 @@ class ForwardKernel {
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
       if constexpr (add) {
         const Columns& parameter = call.input_bias.data ? call.input_bias : call.weight;
-        S::with_form(true, parameter, {}, call.kept.stream, [&](auto form) NORMFUSE_LAMBDA {
+        // Usually a post-norm block, with a bias and no sum returned, or a bare pre-norm one.
+        const bool returns_sum = call.kept.data && !options.keeps_n;
+        const bool usual =
+            returns_sum ? !call.input_bias.data && !call.seed : !!call.input_bias.data;
+        const bool streams = returns_sum && call.kept.stream;
+        S::with_form(usual, parameter, {}, streams, [&](auto form) NORMFUSE_LAMBDA {
           measure<decltype(form)>(call, tile, scratch);
         });
       } else {
@@ -93,13 +98,13 @@ class ForwardKernel {
       }
     };
     const bool returns_sum = kepts.data && !options.keeps_n;
-    if (Form::usual && !returns_sum && input_bias.data) {  // post-norm
-      return call.seed ? rows(true, true, false) : rows(true, false, false);
+    if constexpr (!Form::usual) {
+      rows(input_bias.data, add && call.seed, returns_sum);
+    } else if (Form::streams || returns_sum) {
+      rows(false, false, true);
+    } else {
+      call.seed ? rows(true, true, false) : rows(true, false, false);
     }
-    if (Form::usual && returns_sum && !input_bias.data && !call.seed) {  // pre-norm
-      return rows(false, false, true);
-    }
-    rows(input_bias.data, add && call.seed, returns_sum);
   }
 
   // Statistics for the kLanes rows from `r` on, a lane each. Returns whether any row has a shift.

@@ -1,4 +1,5 @@
 // The kernels of one instruction set. The build compiles this file once for each.
+#include "activation.h"
 #include "backward.h"
 #include "forward.h"
 
@@ -13,8 +14,10 @@ auto variant(bool center, bool flag) {
 
 template <template <class, class, bool, bool> class Kernel, class S>
 auto variant(const Options& options, bool flag) {
-  if (options.width == Width16::of(options))
-    return variant<Kernel, S, Width16>(options.center, flag);
+  if constexpr (S::kHasForms) {
+    if (options.width == Width16::of(options))
+      return variant<Kernel, S, Width16>(options.center, flag);
+  }
   return variant<Kernel, S, AnyWidth>(options.center, flag);
 }
 
@@ -31,8 +34,21 @@ void backward(const Backward& call, Index begin, Index end, Index tile, float* s
   run(call, begin, end, tile, scratch, partials);
 }
 
+template <class S, Function... f>
+void activate_any(const Activation& call, Index begin, Index end, float* scratch, float* partials) {
+  static constexpr decltype(Kernels::activate) variants[][2] = {
+      {activate<S, f, false>, activate<S, f, true>}...};
+  variants[int(call.function)][call.dy.data != nullptr](call, begin, end, scratch, partials);
+}
+
+template <class S>
+constexpr auto activations =
+    activate_any<S, Function::identity, Function::relu, Function::gelu, Function::gelu_tanh>;
+template <>
+constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullptr;
+
 template <Type storage, class S = Storage<storage>>
-constexpr Kernels kernels_for{S::prepare, forward<S>, backward<S>, finish<S>};
+constexpr Kernels kernels_for{S::prepare, forward<S>, backward<S>, activations<S>, finish<S>};
 
 }  // namespace
 

@@ -71,6 +71,12 @@ NORMFUSE_INLINE void carry(Pack& total, Pack& pending) {
   carry(total.b, pending.b);
 }
 
+NORMFUSE_INLINE void carry(float* total, float* pending) {
+  Pack sum = get(total), rest = get(pending);
+  carry(sum, rest);
+  put(total, sum), put(pending, rest);
+}
+
 // Two sums over a row, each left spread over the lanes of one vector: `a` and `b` of the result.
 // step(column, extent, first, second) adds one pack to both.
 template <class Step>

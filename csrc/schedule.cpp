@@ -93,6 +93,27 @@ void prepare_output(Rows& output, Index rows, Index width, bool stream) {
   output.stream = stream && (address | row_bytes) % kCacheLine == 0;
 }
 
+// Each group of rows has its own partial sums. Groups depend on the shape alone, so the parameters'
+// gradients do not depend on the threads. One costs about as much as a row.
+Index groups_for(Index rows, Index width) {
+  const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
+  return std::min(ceil_div(rows, fewest), kMostGroups);
+}
+
+// Adds up the groups' partials, each of which has one padded row for each of `count` gradients.
+void finish(const Kernels& kernels, const Columns* gradients, int count, const float* partials,
+            Index groups, Index width, int threads) {
+  const Index stride = padded(width), packs = stride / kPadding;
+  const int workers = workers_for(groups * width, packs, threads);
+  share(packs, workers, threads, [&](int, Index begin, Index end) {
+    for (int index = 0; index < count; ++index) {
+      if (!gradients[index].data) continue;
+      kernels.finish(gradients[index], partials + index * stride, count * stride, groups,
+                     begin * kPadding, std::min(end * kPadding, width));
+    }
+  });
+}
+
 }  // namespace
 
 bool threaded() {
@@ -136,10 +157,7 @@ void run(const Kernels& kernels, Backward call, int threads) {
   const bool large = bytes >= kStreamBytes && width * size_of(call.kept.type) % kCacheLine == 0;
   const Index tile = large && width >= 512 ? 1 : width <= 32 ? 16 : width <= 1024 ? 8 : 4;
   const bool stream = large && (tile == 1 || options.storage == Type::float32);
-  // Each group of rows has its own partial sums. Groups depend on the shape alone, so the
-  // parameters' gradients do not depend on the threads. One costs about as much as a row.
-  const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
-  const Index groups = std::min(ceil_div(rows, fewest), kMostGroups);
+  const Index groups = groups_for(rows, width);
   const int workers = workers_for(rows * width, groups, threads);
   const Index each = kSums * stride;
 
@@ -162,12 +180,27 @@ void run(const Kernels& kernels, Backward call, int threads) {
       kernels.backward(call, first, last, tile, pending + worker * each, partials + group * each);
     }
   });
+  finish(kernels, call.sums, kSums, partials, groups, width, threads);
+}
 
-  const Index packs = stride / kPadding;
-  share(packs, workers_for(groups * width, packs, threads), threads,
-        [&](int, Index begin, Index end) {
-          kernels.finish(call, partials, groups, begin * kPadding, std::min(end * kPadding, width));
-        });
+void run(const Kernels& kernels, Activation call, int threads) {
+  const Index rows = call.rows, width = call.options.width, stride = padded(width);
+  const Index each = call.dbias.data ? stride : 0;
+  const Index groups = each ? groups_for(rows, width) : std::min<Index>(rows, threads);
+  const int workers = workers_for(rows * width, groups, threads);
+
+  Scratch scratch(stride + (workers + groups) * each);
+  prepare(kernels, call.bias, 0, call.options, rows, scratch);
+  prepare_output(call.output, rows, width, false);  // a matrix product reads it next
+  float* pending = scratch.take(workers * each);
+  float* partials = scratch.take(groups * each);
+  share(groups, workers, threads, [&](int worker, Index begin, Index end) {
+    for (Index group = begin; group < end; ++group) {
+      kernels.activate(call, rows * group / groups, rows * (group + 1) / groups,
+                       pending + worker * each, partials + group * each);
+    }
+  });
+  if (each) finish(kernels, &call.dbias, 1, partials, groups, width, threads);
 }
 
 }  // namespace normfuse

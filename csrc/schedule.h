@@ -8,5 +8,6 @@ namespace normfuse {
 bool threaded();
 void run(const Kernels& kernels, Forward call, int threads);
 void run(const Kernels& kernels, Backward call, int threads);
+void run(const Kernels& kernels, Activation call, int threads);
 
 }  // namespace normfuse

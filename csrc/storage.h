@@ -21,13 +21,15 @@ NORMFUSE_INLINE Index size_of(Type type) { return type == Type::float32 ? 4 : 2;
 // Each pass is compiled for any call, and for the usual ones, whose loops then test few options.
 // All give the same bits. A form restates run-time flags as constants, which the compiler folds.
 struct AnyForm {
-  static constexpr bool usual = false;
+  using Reading = AnyForm;  // the form of a pass that has no output
+  static constexpr bool usual = false, streams = false;
   static NORMFUSE_INLINE Columns parameter(Columns columns) { return columns; }
   static NORMFUSE_INLINE Row output(Row row) { return row; }
 };
-template <bool prepared, bool streams>
+template <bool prepared, bool streaming>
 struct UsualForm {
-  static constexpr bool usual = true;
+  using Reading = UsualForm<prepared, false>;
+  static constexpr bool usual = true, streams = streaming;
   static NORMFUSE_INLINE Columns parameter(Columns c) { return {c.data, c.step, c.type, prepared}; }
   static NORMFUSE_INLINE Row output(Row row) { return {row.data, row.type, streams}; }
 };
@@ -41,6 +43,7 @@ struct UsualForm {
 template <Type storage>
 struct Storage {
   static constexpr bool kFloat32 = storage == Type::float32;
+  static constexpr bool kHasForms = kSpecialised && storage != Type::mixed;
   static constexpr bool kSplit = storage == Type::bfloat16;
 
   static NORMFUSE_INLINE Type resolve(Type type) { return storage == Type::mixed ? type : storage; }
@@ -97,7 +100,7 @@ struct Storage {
   template <class Pass>
   static NORMFUSE_INLINE void with_form(bool usual, const Columns& weight, const Columns& other,
                                         bool streams, Pass pass) {
-    if constexpr (storage != Type::mixed) {
+    if constexpr (kHasForms) {
       if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
         constexpr bool converts = !kFloat32;
         if (converts && !weight.prepared) {

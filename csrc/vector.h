@@ -26,6 +26,13 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+// Whether usual calls get loops of their own. The baseline's would double the time of a build.
+#if defined(NORMFUSE_BASELINE)
+constexpr bool kSpecialised = false;
+#else
+constexpr bool kSpecialised = true;
+#endif
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));

@@ -50,6 +50,7 @@ class Target(NamedTuple):
 def forget_backends():
     cpu.load.cache_clear()
     backends.plan.cache_clear()
+    backends.activation.cache_clear()
     backends._native_or_warn.cache_clear()
     dispatch.forget()
 
@@ -68,8 +69,9 @@ def fresh_backends():
 
 @pytest.fixture
 def calls(monkeypatch, fresh_backends):
-    """How often the kernels' forward and backward ran."""
-    from normfuse.backends.triton.launch import TritonPlan  # once TRITON_INTERPRET is settled
+    """How often the norm's forward and backward kernels ran, and the activation's."""
+    # Here, because TRITON_INTERPRET must be settled first.
+    from normfuse.backends.triton.launch import TritonActivation, TritonPlan
 
     counts = Counter()
 
@@ -88,6 +90,11 @@ def calls(monkeypatch, fresh_backends):
         return made
 
     monkeypatch.setattr(cpu, "plan", plan)
+    bind = cpu.activation
+    monkeypatch.setattr(cpu, "activation", lambda *call: counted("activation", bind(*call)))
+    monkeypatch.setattr(
+        TritonActivation, "__call__", counted("activation", TritonActivation.__call__)
+    )
     for name in ("forward", "backward"):
         launch = getattr(TritonPlan, f"launch_{name}")
         monkeypatch.setattr(TritonPlan, f"launch_{name}", counted(name, launch))

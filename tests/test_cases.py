@@ -30,6 +30,8 @@ def assert_accurate(case, target):
 def test_case(case, target):
     if target.interpreted and case.group == "rows":
         case = dataclasses.replace(case, shape=(case.shape[0] // 12, case.shape[1]))
+    if target.interpreted and case.shape[-1] > 60000:  # backward has no further regime out there
+        case = dataclasses.replace(case, frozen=OPERANDS[case.function])
     assert_accurate(case, target)
 
 

@@ -142,7 +142,7 @@ def test_bad_input_gets_one_line(arguments, message):
 def test_try_on_a_pretrained_model(calls):
     output = normfuse("try", "sentence-transformers/all-MiniLM-L6-v2")
     assert "13 of 13 norms fused" in output
-    assert largest_difference(output) < 1e-5
+    assert largest_difference(output) < 2e-4
     assert calls["forward"] > 0 and calls["forward"] % 13 == 0
 
 

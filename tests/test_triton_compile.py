@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 
 from normfuse.bench.grids import GPU_WIDTHS, OPERATIONS
+from normfuse.check.cases import CASES
 
 SHARED_MEMORY = {
     "sm_80": 166912,
@@ -19,11 +21,15 @@ SHARED_MEMORY = {
 }
 
 
-def compile_for(target, cells):
+def reports_for(target, cells):
     script = Path(__file__).with_name("triton_reports.py")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output([sys.executable, script, target, *cells], env=environment)
-    reports = [json.loads(line) for line in output.splitlines()]
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def compile_for(target, cells):
+    reports = reports_for(target, cells)
     for cell in cells:
         kernels = [report["kernel"] for report in reports if report["cell"] == cell]
         assert [k for k in kernels if k != "row_means"] == [
@@ -38,10 +44,12 @@ def compile_for(target, cells):
     return reports
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtypes", [("float32",), ("bfloat16", "float16")], ids="/".join)
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_sm_90_across_the_grid(operation, dtype):
-    for report in compile_for("sm_90", [f"{operation}:{dtype}:{width}" for width in GPU_WIDTHS]):
+def test_sm_90_across_the_grid(operation, dtypes):
+    """The half types have the same tiles, so they take turns."""
+    cells = [f"{operation}:{dtype}:{width}" for dtype, width in zip(cycle(dtypes), GPU_WIDTHS)]
+    for report in compile_for("sm_90", cells):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
         assert report["registers"] * report["threads"] * report["resident"] <= 65536, report
         if int(report["cell"].split(":")[2]) % 8 == 0:
@@ -63,3 +71,23 @@ def test_other_gpus_in_every_regime(target):
             "dropout:bfloat16:300001",
         ],
     )
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_activations(target):
+    cells = ["gelu:bfloat16:3072", "gelu_tanh:float32:40", "relu:float16:833", "identity:float32:8"]
+    reports = reports_for(target, cells)
+    assert [report["kernel"] for report in reports] == ["activate", "activate", "finish"] * 4
+    for report in reports:
+        assert not (report["recompiled"] or report.get("spilled") or report.get("float64")), report
+    if target == "sm_90":
+        assert [(r["loads"], r["stores"]) for r in reports[:2]] == [([128], [128])] * 2
+
+
+def test_the_table_of_cases_compiles():
+    """The interpreter accepts code that the compiler does not."""
+    groups = ("widths", "strides", "mixed", "options", "gradients")
+    cells = [str(index) for index, case in enumerate(CASES) if case.group in groups][::4]
+    reports = reports_for("sm_90", cells)
+    assert [report["cell"] for report in reports if report["kernel"] == "forward"] == cells
+    assert max(report["shared"] for report in reports) <= SHARED_MEMORY["sm_90"]

@@ -2,7 +2,9 @@
 
     python tests/triton_reports.py sm_90 layer_norm:bfloat16:4096 ...
 
-A process of its own, because Triton decides between compiling and interpreting at import.
+A cell is OPERATION:DTYPE:WIDTH with an operation of the benchmark or an activation, or else an
+index into the table of cases.
+This is a process of its own, because Triton decides between compiling and interpreting at import.
 """
 
 import json
@@ -16,11 +18,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import normfuse
+from normfuse import backends
+from normfuse.activation import activate
 from normfuse.backends.triton import tiles
-from normfuse.backends.triton.launch import TritonPlan
+from normfuse.backends.triton.launcher import Launcher
 from normfuse.backends.triton.tuning import Gpu
-from normfuse.bench.grids import OPERATIONS
-from normfuse.spec import OPERAND_NAMES, Request, resolve
+from normfuse.bench.grids import Cell
+from normfuse.check.cases import CASES
+from normfuse.spec import ACTIVATIONS
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Gpu(108, 32, True, 167936)),
@@ -77,37 +83,60 @@ def describe(kernel, tile):
     }
 
 
-def compile_cell(operation, dtype, width, gpu, rows=4):
-    compiled = []
+compiled = []
 
-    class CompilingPlan(TritonPlan):
-        def launch(self, kernel, tile, grid, *args):
-            def compile_only(*args, **options):
-                compiled.append((kernel.warmup(*args, grid=grid, **options), tile))
 
-            super().launch({grid: compile_only}, tile, grid, *args)
+def compile_only(launcher, grid, tensors, numbers, constants):
+    kernel = launcher.kernel.warmup(*tensors, *numbers, *constants, grid=grid, **launcher.options)
+    compiled.append((kernel, launcher.tile))
 
-    case = OPERATIONS[operation].case((rows, width), getattr(torch, dtype))
-    arguments, (dy, dh) = case.build(torch.device("cpu"))
-    operands = [arguments.get(k) for k in OPERAND_NAMES]
-    request = Request(case.function, (width,), 1e-5, 0.0, False, None, **case.options)
-    plan = CompilingPlan(resolve(request, *operands, None)[0], torch.device("cpu"), gpu)
-    seed = torch.zeros(2, dtype=torch.int32) if plan.drops else None
-    plan.forward(*operands, seed, None, False)
-    _, kept, stats = plan.forward(*operands, seed, None, True)
-    needs = [operand is not None for operand in operands]
-    plan.backward(dy, dh, operands[0] if kept is None else kept, stats, operands[3], seed, needs)
-    return compiled
+
+def compile_case(case):
+    """Make the case's call, with and without gradients. Each launch compiles and does not run."""
+    compiled.clear()
+    arguments, grads = case.build(torch.device("cpu"))
+    with normfuse.use_backend("triton"):
+        if case.group == "bench":
+            with torch.no_grad():
+                getattr(normfuse, case.function)(**arguments)
+        outputs = getattr(normfuse, case.function)(**arguments)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    if outputs[0].requires_grad and grads[0] is not None:
+        used = [grad for grad in grads if grad is not None]
+        torch.autograd.backward(outputs[: len(used)], used)
+    return list(compiled)
+
+
+def compile_activation(function, dtype, rows, width):
+    compiled.clear()
+    x = torch.zeros(rows, width, dtype=getattr(torch, dtype), requires_grad=True)
+    with normfuse.use_backend("triton"):
+        activate(x, x[0], function, 0.1).backward(x.detach())
+    return list(compiled)
+
+
+def reports(cell):
+    if cell.isdigit():
+        return [describe(*each) for each in compile_case(CASES[int(cell)])]
+    operation, dtype, width = cell.split(":")
+    runs = [
+        compile_activation(operation, dtype, rows, int(width))
+        if operation in ACTIVATIONS
+        else compile_case(Cell(operation, dtype, rows, int(width)).case())
+        for rows in (4, 1, 16)
+    ]
+    return [
+        {**describe(*first), "recompiled": any(kernel is not first[0] for kernel, _ in others)}
+        for first, *others in zip(*runs, strict=True)
+    ]
 
 
 if __name__ == "__main__":
     target, gpu = TARGETS[sys.argv[1]]
     triton.runtime.driver.set_active(AbsentGpu(target))
+    backends.triton.describe = lambda device: "compiling only"
+    Gpu.of = lambda device: gpu
+    Launcher.__call__ = compile_only
     for cell in sys.argv[2:]:
-        operation, dtype, width = cell.split(":")
-        compiled = compile_cell(operation, dtype, int(width), gpu)
-        others = [compile_cell(operation, dtype, int(width), gpu, rows) for rows in (1, 16)]
-        for (kernel, tile), *again in zip(compiled, *others, strict=True):
-            recompiled = any(other is not kernel for other, _ in again)
-            report = {"cell": cell, "recompiled": recompiled, **describe(kernel, tile)}
-            print(json.dumps(report), flush=True)
+        for report in reports(cell):
+            print(json.dumps({"cell": cell, **report}), flush=True)

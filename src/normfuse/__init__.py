@@ -1,6 +1,6 @@
 """Fast, accurate LayerNorm and RMSNorm, fused with the bias, dropout and residual around them."""
 
-from normfuse.accelerate import accelerate, report, restore
+from normfuse.accelerate import accelerate, report, restore, verify
 from normfuse.backends import use_backend
 from normfuse.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from normfuse.modules import LayerNorm, RMSNorm
@@ -18,4 +18,5 @@ __all__ = [
     "restore",
     "rms_norm",
     "use_backend",
+    "verify",
 ]

@@ -10,13 +10,14 @@ The symbols are those of docs/mathematics.md and of both sets of kernels.
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse import dropout
-from normfuse.spec import Spec
+from normfuse.spec import ActivationSpec, Spec
 
 
 def forward(
@@ -33,10 +34,7 @@ def forward(
     h = input.to(wide)
     if input_bias is not None:
         h = h + input_bias.to(wide)
-    if seed is not None:
-        h = h * dropout.factors(seed, h.shape, spec.dropout_p, wide)
-    elif spec.dropout_p > 0:
-        h = F.dropout(h, spec.dropout_p)
+    h = _dropped(h, spec.dropout_p, seed)
     if residual is not None:
         h = spec.alpha * residual.to(wide) + h
 
@@ -87,6 +85,38 @@ def backward(
         term.sum_to_size(shape).to(dtype) if need and term is not None else None
         for term, shape, dtype, need in zip(terms, shapes, spec.operand_dtypes, needs, strict=True)
     ]
+
+
+def activate(
+    spec: ActivationSpec, input: Tensor, bias: Tensor | None, seed: Tensor | None
+) -> Tensor:
+    """dropout(f(input + bias)), the other operation that has kernels."""
+    z = input.float() if bias is None else input.float() + bias.float()
+    if spec.function == "relu":
+        z = F.relu(z)
+    elif spec.function != "identity":
+        z = F.gelu(z, approximate="none" if spec.function == "gelu" else "tanh")
+    return _dropped(z, spec.dropout_p, seed).to(spec.dtype)
+
+
+def activate_backward(
+    spec: ActivationSpec, dy: Tensor, input: Tensor | None, bias: Tensor | None, seed: Tensor | None
+) -> Tensor:
+    """The gradient of input + bias in float32, itself differentiable. Identity needs no input."""
+    dz = _dropped(dy.float(), spec.dropout_p, seed)
+    if input is None:
+        return dz
+    z = input.float() if bias is None else input.float() + bias.float()
+    if spec.function == "relu":
+        return dz * (z > 0)
+    approximate = "none" if spec.function == "gelu" else "tanh"
+    return cast(Tensor, torch.ops.aten.gelu_backward(dz, z, approximate=approximate))
+
+
+def _dropped(x: Tensor, p: float, seed: Tensor | None) -> Tensor:
+    if seed is not None:
+        return x * dropout.factors(seed, x.shape, p, x.dtype)
+    return F.dropout(x, p) if p > 0 else x
 
 
 def _normalize(spec: Spec, h: Tensor) -> tuple[Tensor, Tensor]:

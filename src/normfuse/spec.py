@@ -76,6 +76,18 @@ class Spec(NamedTuple):
         return widest
 
 
+ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")  # in the order of csrc/call.h
+
+
+class ActivationSpec(NamedTuple):
+    """All that defines `dropout(f(input + bias))` except its data and its row count."""
+
+    function: str
+    width: int
+    dropout_p: float
+    dtype: torch.dtype
+
+
 def resolve(
     request: Request,
     input: Tensor,

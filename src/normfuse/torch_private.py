@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import (
     _are_functorch_transforms_active,
     _is_tracing,
@@ -12,9 +12,14 @@ from torch._C import (
     _len_torch_function_stack,
 )
 from torch.autograd import forward_ad
+from torch.nn.modules import module as hooks
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+# Instance attributes that take the place of the class's forward.
+_REPLACEMENTS = ("forward", "_compiled_call_impl")
 
 # The public query needs a device type, which costs more to look up than this whole call.
 any_autocast = torch._C._is_any_autocast_enabled
@@ -39,10 +44,53 @@ def transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def recorded() -> bool:
+    """The part of `observed` under which Python's decisions become constants of a graph."""
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return tracing or _is_tracing() or transformed()
+
+
+class UnobservingMode(TorchFunctionMode):
+    """A mode of normfuse's own, which need not see a norm's operations."""
+
+
 def _function_mode_watches() -> bool:
     # `torch.set_default_device` is a function mode too, but it only changes factory functions.
     modes = torch.overrides._get_current_function_mode_stack()
-    return not all(isinstance(mode, DeviceContext) for mode in modes)
+    return not all(isinstance(mode, (DeviceContext, UnobservingMode)) for mode in modes)
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    """Whatever runs when the module is called, besides its class's forward. No public list says."""
+    state = module.__dict__
+    return [
+        *state["_forward_pre_hooks"].values(), *hooks._global_forward_pre_hooks.values(),
+        *state["_forward_hooks"].values(), *hooks._global_forward_hooks.values(),
+        *state["_backward_pre_hooks"].values(), *hooks._global_backward_pre_hooks.values(),
+        *state["_backward_hooks"].values(), *hooks._global_backward_hooks.values(),
+        *[state[name] for name in _REPLACEMENTS if state.get(name)],
+    ]  # fmt: skip
+
+
+def unhooked_copy(module: nn.Module) -> nn.Module:
+    """A shallow copy with no hooks, whose parameters and children can be replaced on their own."""
+    twin = object.__new__(type(module))
+    blank = vars(nn.Module())
+    kept = {name: vars(module)[name].copy() for name in ("_parameters", "_buffers", "_modules")}
+    vars(twin).update({**vars(module), **blank, **kept})
+    for name in _REPLACEMENTS:
+        vars(twin).pop(name, None)
+    return twin
+
+
+def child_names(module: nn.Module) -> tuple[str, ...]:
+    """Unlike `named_children`, this lists a child that is there twice under both names."""
+    return tuple(module._modules)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

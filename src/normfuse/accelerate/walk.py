@@ -1,85 +1,134 @@
-"""The walk over a model's modules, and the report of what it did."""
+"""The walk over a model's modules: what each could fuse, and applying or undoing that."""
 
-import re
-from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.norms import examine
-
-if TYPE_CHECKING:
-    from rich.table import Table
+from normfuse.accelerate import (
+    chains,
+    hf_attention,
+    hf_layers,
+    norms,
+    swap,
+    torch_attention,
+    torch_layers,
+)
+from normfuse.accelerate.swap import Finding
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# A module belongs to the first that finds something in it.
+swap.HANDLERS.update(
+    torch_norm=norms.TORCH,
+    torch_attention=torch_attention.HANDLER,
+    torch_layer=torch_layers.HANDLER,
+    hf_attention=hf_attention.HANDLER,
+    hf_layer=hf_layers.HANDLER,
+    norm=norms.OTHER,
+    chain=chains.HANDLER,
+)
 
-class Entry(NamedTuple):
+
+class Site(NamedTuple):
     name: str
-    kind: str
-    applied: bool
-    reason: str  # why not, or ""
+    module: nn.Module
+    handler: str
+    findings: list[Finding]
 
 
-class Report(tuple[Entry, ...]):
-    """One entry for each norm. It prints as a table, with the layers of a stack in one row."""
+def accelerate(
+    model: Model,
+    *,
+    norms: bool = True,
+    residuals: bool = True,
+    attention: bool = True,
+    mlp: bool = True,
+    unpad: bool = False,
+) -> Model:
+    """Speed up the model's norms and the work around them, in place. Returns the model.
 
-    def __rich__(self) -> "Table":
-        from normfuse.tables import table
+    Parameters, hooks, state-dict keys and class names stay as they are, and so do results, within
+    rounding. Dropout masks differ from torch's for the same seed. A second call only adds.
 
-        groups = Counter(
-            entry._replace(name=re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.name)) for entry in self
-        )
-        rows = [
-            (name or "(the model)", count, kind, "yes" if applied else f"no: {reason}")
-            for (name, kind, applied, reason), count in groups.items()
-        ]
-        title = f"{sum(entry.applied for entry in self)} of {len(self)} norms fused"
-        return table(title, ("module", "count", "kind", "fused"), rows)
-
-    def __repr__(self) -> str:
-        from rich.console import Console
-
-        console = Console(width=120, color_system=None, force_jupyter=False)
-        with console.capture() as captured:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in captured.get().splitlines()).rstrip()
-
-
-def accelerate(model: Model, *, norms: bool = True) -> Model:
-    """Run the model's `nn.LayerNorm`s and `nn.RMSNorm`s on the fused kernels. Returns the model.
-
-    It works in place. Parameters, hooks, state-dict keys and class names stay as they are, and a
-    second call is harmless.
+    Args:
+        norms: LayerNorms and RMSNorms of any class, recognised by what they compute.
+        residuals: Bias, dropout, addition and norm as one kernel.
+        attention: SDPA where the call allows, and on the CPU, dropout that stores no mask.
+        mlp: Bias, GELU and dropout as one kernel, keeping one hidden tensor for backward.
+        unpad: BERT-family encoders skip padding tokens, and return zeros for them.
     """
-    for _, module, kind, reason in list(_norms("accelerate", model)):
-        if norms and not reason:
-            swap.apply(module, kind)
+    flags = {"residual": residuals, "attention": attention, "mlp": mlp, "unpad": unpad}
+    flags |= {"layer_norm": norms, "rms_norm": norms}
+    wanted = {kind for kind, on in flags.items() if on}
+    changes = []
+    for _, module, handler, findings in sites("accelerate", model, wanted):
+        kinds = [finding.kind for finding in findings if finding.fusable and finding.kind in wanted]
+        changes += [(module, handler, kinds)] if kinds else []
+        if "unpad" in kinds:
+            inside = filter(hf_attention.uses_registry, module.modules())
+            changes += [(each, "hf_attention", ["unpad"]) for each in inside]
+    with rolled_back(model, always=False):
+        for module, handler, kinds in changes:
+            swap.apply(module, handler, tuple(sorted({*swap.kinds_of(module), *kinds})))
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place. Returns the model."""
-    for _, module, _, _ in _norms("restore", model):
+    for module in checked("restore", model).modules():
         swap.undo(module)
     return model
 
 
-def report(model: nn.Module) -> Report:
-    """Which of the model's norms are fused, and why the others are not."""
-    return Report(
-        Entry(name, kind, True, "")
-        if swap.MARK in vars(module)
-        else Entry(name, kind, False, reason or "accelerate has not been applied to it")
-        for name, module, kind, reason in _norms("report", model)
-    )
-
-
-def _norms(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module, str, str]]:
+def checked(caller: str, model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model is {type(model).__name__}, expected a torch.nn.Module")
-    for name, module in model.named_modules():
-        if found := examine(module):
-            yield name, module, *found
+    return model
+
+
+@contextmanager
+def rolled_back(model: nn.Module, always: bool) -> Iterator[None]:
+    """Put every module's class and mark back: after an error, or always."""
+    before = [(module, type(module), swap.kinds_of(module)) for module in model.modules()]
+    try:
+        yield
+        before = before if always else []
+    finally:
+        for module, kind, kinds in before:
+            if type(module) is not kind:
+                module.__class__ = kind
+            vars(module).pop(swap.MARK, None)
+            vars(module).update({swap.MARK: kinds} if kinds else {})
+
+
+def sites(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator[Site]:
+    """Every module with something to say. Whole layers are probed only for the wanted kinds."""
+    modules = dict(checked(caller, model).named_modules())
+    for name, module in modules.items():
+        if not inspect.isfunction(inspect.getattr_static(swap.original_class(module), "forward")):
+            continue  # TorchScript's
+        parent = modules.get(name.rpartition(".")[0]) if name else None
+        taken = swap.handler_of(module)
+        for handler in [taken] if taken else swap.HANDLERS:
+            if findings := swap.HANDLERS[handler].examine(module, parent):
+                findings = [_confirmed(module, handler, each, wanted) for each in findings]
+                yield Site(name, module, handler, findings)
+                break
+
+
+def _confirmed(module: nn.Module, handler: str, found: Finding, wanted: Collection[str]) -> Finding:
+    reason = ""
+    if not found.fusable:
+        return found
+    if swap.handler_of(module) is None:
+        if "forward" in vars(module):
+            reason = "its forward was replaced on the instance"
+        elif parametrize.is_parametrized(module):
+            reason = "it is parametrized, which needs its class to stay"
+    if handler == "hf_layer" and found.kind in wanted:
+        reason = reason or hf_layers.confirm(module, found.kind)
+    return Finding(found.kind, False, reason) if reason else found

@@ -1,4 +1,4 @@
-"""Which back end serves a call. Each is a module with the functions `describe` and `plan`."""
+"""Which back end serves a call. Each is a module with `describe`, `plan` and `activation`."""
 
 import functools
 import importlib
@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import torch
 
-from normfuse.backends.plan import Plan, UnavailableError
-from normfuse.spec import Spec
+from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
+from normfuse.spec import ActivationSpec, Spec
 from normfuse.torch_private import constant_under_compile
 
 NAMES = ("cpu", "triton", "reference")
@@ -73,6 +73,13 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
 def plan(name: str, spec: Spec, device: torch.device) -> Plan:
     made: Plan = importlib.import_module(f"{__name__}.{name}").plan(spec, device)
     return made
+
+
+@functools.lru_cache(maxsize=1024)
+def activation(name: str, spec: ActivationSpec, device: torch.device) -> ActivationKernel:
+    module = importlib.import_module(f"{__name__}.{name}")
+    kernel: ActivationKernel = module.activation(spec, device)
+    return kernel
 
 
 @constant_under_compile

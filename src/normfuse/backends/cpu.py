@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, get_num_threads
 
 from normfuse import dropout
-from normfuse.backends.plan import Plan, UnavailableError
-from normfuse.spec import Spec
+from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
+from normfuse.spec import ACTIVATIONS, ActivationSpec, Spec
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 _LIBRARY = "libnormfuse_cpu.so"
@@ -47,6 +47,15 @@ def describe(device: torch.device) -> str:
 
 def plan(spec: Spec, device: torch.device) -> Plan:
     return CpuPlan(spec, device)
+
+
+def activation(spec: ActivationSpec, device: torch.device) -> ActivationKernel:
+    library = load()
+    kernel = library.module.bind_activation(
+        *(library.isa, spec.width, str(spec.dtype), ACTIVATIONS.index(spec.function)),
+        *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
+    )
+    return lambda *tensors: kernel(get_num_threads(), *tensors)
 
 
 class CpuPlan(Plan):

@@ -1,7 +1,7 @@
 """What every back end offers, and the part they share: allocating outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, empty_like
@@ -11,6 +11,12 @@ from normfuse.spec import Spec
 
 # What a plan, or torch on the way to it, raises for an operand that does not fit.
 MISFITS = (BufferError, IndexError, RuntimeError, TypeError, ValueError)
+
+# Takes input, bias, seed, dy, output and dbias; all but the bias are contiguous. Without dy it
+# fills output with dropout(f(input + bias)). With dy it fills it with the gradient of input.
+ActivationKernel = Callable[
+    [Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor | None], None
+]
 
 
 class UnavailableError(RuntimeError):

@@ -36,7 +36,7 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.ticker import NullLocator
 
     groups = [(title, group) for title, group in _groups(results) if "dropout" not in title][:2]
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
     figure.suptitle(f"normfuse on {results.machine['device']}", parse_math=False)
     panels = figure.subplots(1, max(1, len(groups)), sharey=True, squeeze=False)[0]
     for axes, (title, group) in zip(panels, groups, strict=False):
@@ -54,9 +54,9 @@ def chart(results: Results, path: Path) -> None:
         axes.yaxis.set_major_formatter("{x:g}x")
         axes.yaxis.set_minor_locator(NullLocator())
         axes.grid(axis="y", alpha=0.3)
-    panels[0].set_ylabel("speed-up over the fastest peer (a dot for each dtype)")
+    panels[0].set_ylabel("speed-up over the fastest peer\n(a dot for each dtype)")
     if groups:
-        panels[0].legend(fontsize=8)
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from normfuse.backends.plan import Plan, UnavailableError
-from normfuse.spec import Spec
+from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
+from normfuse.spec import ActivationSpec, Spec
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80  # the oldest compute capability that Triton supports
@@ -36,3 +36,10 @@ def plan(spec: Spec, device: torch.device) -> Plan:
     from normfuse.backends.triton.tuning import Gpu
 
     return TritonPlan(spec, device, Gpu.of(device))
+
+
+def activation(spec: ActivationSpec, device: torch.device) -> ActivationKernel:
+    from normfuse.backends.triton.launch import TritonActivation
+    from normfuse.backends.triton.tuning import Gpu
+
+    return TritonActivation(spec, device, Gpu.of(device))

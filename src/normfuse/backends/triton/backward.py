@@ -65,13 +65,13 @@ def backward(
 
     # partials is [needed gradient, program, column].
     if DINPUT_BIAS:
-        _store_partial(partials, program, column, dinput_bias, WIDTH)
+        tiles.store_partial(partials, program, column, dinput_bias, WIDTH)
         program += programs
     if DWEIGHT:
-        _store_partial(partials, program, column, dweight, WIDTH)
+        tiles.store_partial(partials, program, column, dweight, WIDTH)
         program += programs
     if DBIAS:
-        _store_partial(partials, program, column, dbias, WIDTH)
+        tiles.store_partial(partials, program, column, dbias, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows", "dy_pitch", "kept_pitch"])
@@ -164,8 +164,3 @@ def _store_sum(gradient, ours, column, total, WIDTH: tl.constexpr):
         narrowed = tiles.narrow(total, gradient.dtype.element_ty)
         if ours:
             tl.store(gradient + column, narrowed, column < WIDTH)
-
-
-@triton.jit
-def _store_partial(partials, index, column, tile, WIDTH: tl.constexpr):
-    tl.store(partials + index * WIDTH + column, tl.sum(tile, 0), column < WIDTH)

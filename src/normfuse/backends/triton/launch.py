@@ -1,7 +1,6 @@
 """Grids, scratch buffers and launches."""
 
 import math
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -10,8 +9,10 @@ from torch import Tensor
 from normfuse import dropout
 from normfuse.backends.plan import Plan
 from normfuse.backends.triton import backward, forward, tuning
+from normfuse.backends.triton.activation import activate
+from normfuse.backends.triton.launcher import Launcher
 from normfuse.layout import row_stride
-from normfuse.spec import Spec
+from normfuse.spec import ActivationSpec, Spec
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -25,12 +26,11 @@ class TritonPlan(Plan):
         self._flags = (spec.center, self.keeps_n)
         self._rounding = _TYPES[spec.input_dtype if spec.round_before_weight else torch.float32]
 
-        self._index = device.index if device.type == "cuda" else -1  # -1 selects no device
-        self._warp_size = gpu.warp_size
-        self._forward_tile = tuning.forward_tile(spec)
-        self._backward_tile = tuning.backward_tile(spec, gpu)
-        self._finish_tile = tuning.finish_tile(spec, gpu)
-        self._chunks = _ceil_div(spec.width, self._backward_tile.block)
+        self._forward = Launcher(forward.forward, tuning.forward_tile(spec), device, gpu)
+        self._means = Launcher(backward.row_means, tuning.MEANS_TILE, device, gpu)
+        self._backward = Launcher(backward.backward, tuning.backward_tile(spec, gpu), device, gpu)
+        self._finish = Launcher(backward.finish, tuning.finish_tile(spec, gpu), device, gpu)
+        self._chunks = _ceil_div(spec.width, self._backward.tile.block)
         self._one_each = max(1, gpu.processors // self._chunks)
         self._longest_chain = tuning.longest_chain(spec)
 
@@ -46,18 +46,19 @@ class TritonPlan(Plan):
         kept: Tensor | None,
         stats: Tensor | None,
     ) -> None:
-        spec, tile = self.spec, self._forward_tile
+        spec, tile = self.spec, self._forward.tile
         rows = input.numel() // spec.width
         self._check(input, residual, input_bias=input_bias, weight=weight, bias=bias)
         if rows == 0:
             return
         unit, pitches = self._pitches(input, residual, y)
-        self.launch(
-            forward.forward, tile, (_ceil_div(rows, tile.rows),),
-            input, residual, _dense(input_bias), _dense(weight), _dense(bias), seed, y, kept, stats,
-            rows, *pitches, spec.eps, *self._scalars,
-            unit, spec.width, tile.rows, tile.block, *self._flags, self._rounding,
-        )  # fmt: skip
+        parameters = _dense(input_bias), _dense(weight), _dense(bias)
+        self._forward(
+            (_ceil_div(rows, tile.rows), 1, 1),
+            (input, residual, *parameters, seed, y, kept, stats),
+            (rows, *pitches, spec.eps, *self._scalars),
+            (unit, spec.width, tile.rows, tile.block, *self._flags, self._rounding),
+        )
 
     def launch_backward(
         self,
@@ -69,7 +70,7 @@ class TritonPlan(Plan):
         seed: Tensor | None,
         *grads: Tensor | None,
     ) -> None:
-        spec, tile, width = self.spec, self._backward_tile, self.spec.width
+        spec, tile, width = self.spec, self._backward.tile, self.spec.width
         rows = dy.numel() // width
         wanted = [grad is not None for grad in grads]
         sums = [grad for grad in grads[2:] if grad is not None]
@@ -83,41 +84,28 @@ class TritonPlan(Plan):
         means = None
         if self._chunks > 1 and any(wanted[:3]):
             means = self.floats.new_empty(2, rows)
-            self.launch(
-                backward.row_means, tuning.MEANS_TILE, (rows,),
-                dy, kept, stats, weight, means, rows, pitches[0], pitches[2], spec.weight_offset,
-                unit, width, tuning.MEANS_TILE.block, *self._flags,
-            )  # fmt: skip
+            self._means(
+                (rows, 1, 1),
+                (dy, kept, stats, weight, means),
+                (rows, pitches[0], pitches[2], spec.weight_offset),
+                (unit, width, self._means.tile.block, *self._flags),
+            )
 
         programs = self._programs(_ceil_div(rows, tile.rows))
         partials = self.floats.new_empty(len(sums), programs, width) if sums else None
-        self.launch(
-            backward.backward, tile, (programs * self._chunks,),
-            dy, dh, kept, stats, weight, seed, means, grads[0], grads[1], partials,
-            rows, *pitches, *self._scalars,
-            unit, width, tile.rows, tile.block, tile.stages,
-            *self._flags, self._rounding, *wanted[2:],
-        )  # fmt: skip
-        if sums:
-            tile = self._finish_tile
-            self.launch(
-                backward.finish, tile, (_ceil_div(width, tile.block), len(sums)),
-                partials, *(*sums, None, None)[:3], programs, width, tile.rows, tile.block,
-            )  # fmt: skip
-
-    def launch(self, kernel: Any, tile: tuning.Tile, grid: tuple[int, ...], *args: object) -> None:
-        """Launch on the plan's device, in that device's current stream."""
-        # Left to the compiler, fused multiply-adds would fall differently in each variant, and a
-        # row's bits would depend on which gradients are wanted. The kernels spell them out.
-        options = {"num_warps": tile.threads // self._warp_size, "enable_fp_fusion": False}
-        if tile.registers:
-            options["maxnreg"] = tile.registers
-        with torch.cuda.device(self._index):
-            kernel[grid](*args, **options)
+        flags = (*self._flags, self._rounding, *wanted[2:])
+        self._backward(
+            (programs * self._chunks, 1, 1),
+            (dy, dh, kept, stats, weight, seed, means, grads[0], grads[1], partials),
+            (rows, *pitches, *self._scalars),
+            (unit, width, tile.rows, tile.block, tile.stages, *flags),
+        )
+        if partials is not None:
+            _add_up(self._finish, partials, sums)
 
     def _programs(self, tiles: int) -> int:
         """How many backward programs share the rows. Each one costs a row of partials."""
-        wave = self._one_each * self._backward_tile.resident
+        wave = self._one_each * self._backward.tile.resident
         if tiles < 8 * wave:  # at least eight tiles a program, once every processor has one
             return max(min(tiles, self._one_each), tiles // 8)
         # Whole waves, as few as accuracy allows.
@@ -141,6 +129,52 @@ class TritonPlan(Plan):
         strides = [width if t is None or t.is_contiguous() else row_stride(t) or 0 for t in tensors]
         unit = math.gcd(unit, *strides)
         return unit, [stride // unit for stride in strides]
+
+
+class TritonActivation:
+    """An `ActivationKernel`."""
+
+    def __init__(self, spec: ActivationSpec, device: torch.device, gpu: tuning.Gpu) -> None:
+        self._spec = spec
+        self._mask = (dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p))
+        self._activate = Launcher(activate, tuning.activation_tile(spec), device, gpu)
+        self._finish = Launcher(backward.finish, tuning.finish_tile(spec, gpu), device, gpu)
+        self._chunks = _ceil_div(spec.width, self._activate.tile.block)
+        self._most_partials = max(1, 4 * gpu.processors // self._chunks)
+
+    def __call__(
+        self,
+        input: Tensor,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        dy: Tensor | None,
+        output: Tensor,
+        dbias: Tensor | None,
+    ) -> None:
+        tile, width = self._activate.tile, self._spec.width
+        rows = input.numel() // width
+        programs, partials = max(1, _ceil_div(rows, tile.rows)), None
+        if dbias is not None:
+            programs = min(programs, self._most_partials)
+            partials = input.new_empty(1, programs, width, dtype=torch.float32)
+        self._activate(
+            (programs * self._chunks, 1, 1),
+            (input, _dense(bias), seed, dy, output, partials),
+            (rows, *self._mask),
+            (self._spec.function, width, tile.rows, tile.block),
+        )
+        if partials is not None and dbias is not None:
+            _add_up(self._finish, partials, [dbias])
+
+
+def _add_up(finish: Launcher, partials: Tensor, sums: list[Tensor]) -> None:
+    (count, programs, width), tile = partials.shape, finish.tile
+    finish(
+        (_ceil_div(width, tile.block), count, 1),
+        (partials, *sums, None, None)[:4],
+        (programs,),
+        (width, tile.rows, tile.block),
+    )
 
 
 def _dense(parameter: Tensor | None) -> Tensor | None:

@@ -37,6 +37,11 @@ def store(tensor, start, column, mask, values):
 
 
 @triton.jit
+def store_partial(partials, index, column, tile, WIDTH: tl.constexpr):
+    tl.store(partials + index * WIDTH + column, tl.sum(tile, 0), column < WIDTH)
+
+
+@triton.jit
 def narrow(values, TYPE: tl.constexpr):
     """Round to nearest even."""
     if _INTERPRETED and TYPE == tl.bfloat16:  # the interpreter's own cast truncates

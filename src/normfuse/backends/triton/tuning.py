@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from normfuse.spec import Spec
+from normfuse.spec import ActivationSpec, Spec
 
 # A processor has this many registers for each of this many threads.
 _REGISTERS, _MOST_THREADS = 128, 512
@@ -77,7 +77,12 @@ def backward_tile(spec: Spec, gpu: Gpu) -> Tile:
 MEANS_TILE = Tile(1, 4096, 256)
 
 
-def finish_tile(spec: Spec, gpu: Gpu) -> Tile:
+def activation_tile(spec: ActivationSpec) -> Tile:
+    block = min(512, _power_of_two(spec.width))
+    return Tile(2048 // block, block, 256)
+
+
+def finish_tile(spec: Spec | ActivationSpec, gpu: Gpu) -> Tile:
     """About one program for each processor, down to 32 bytes of a row."""
     block = min(4096, max(8, _power_of_two(spec.width) // _power_of_two(gpu.processors)))
     return Tile(4096 // block, block, 256)

@@ -1,0 +1,120 @@
+"""Attention on tensors of shape [batch, heads, tokens, size], where torch's SDPA falls short."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.activation import activate, linear
+from normfuse.spec import KERNEL_DTYPES
+
+# On the CPU, sequences this long on average are worth a call each.
+_LONG = 24
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`F.scaled_dot_product_attention`, which on the CPU leaves its fused path for dropout."""
+    ordinary = query.ndim == 4 and key.shape[:2] == value.shape[:2] and query.numel() * key.numel()
+    if drops_slowly(query, dropout_p) and ordinary and not (is_causal and attn_mask is not None):
+        if enable_gqa:
+            groups = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        if key.shape[:2] == query.shape[:2]:
+            if is_causal:
+                attn_mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_()
+            return with_weights(query, key, value, attn_mask, dropout_p, scale)[0]
+    return F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def drops_slowly(query: Tensor, dropout_p: float) -> bool:
+    """Whether torch would draw and keep a mask of one float for each pair of tokens."""
+    plain = type(query) is Tensor and query.is_cpu and query.dtype in KERNEL_DTYPES
+    return 0 < dropout_p <= 1 and plain
+
+
+def with_weights(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the float32 weights after dropout. Backward keeps only those before it."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    with torch.autocast("cpu", enabled=False):
+        scores = (query.float() * scale) @ key.float().mT
+        blind = None
+        if mask is not None:
+            if mask.dtype == torch.bool:
+                mask = torch.where(mask, 0.0, -math.inf)
+            # As in SDPA, a query that may see no key gets zeros.
+            if (found := mask.amax(-1, keepdim=True) == -math.inf).any():
+                blind, mask = found, mask.masked_fill(found, 0)
+            scores += mask
+        weights = scores.softmax(-1)
+        del scores
+        if blind is not None:
+            weights = weights * ~blind
+        weights = activate(weights, None, "identity", dropout_p)
+        return linear(weights, value.float().contiguous().mT, None).to(dtype), weights
+
+
+class Packing(NamedTuple):
+    """A padded batch's real tokens, laid end to end as one sequence."""
+
+    real: Tensor  # bool [batch, tokens]
+    places: Tensor  # of each real token, in the flattened batch
+    lengths: list[int]
+
+    @classmethod
+    def of(cls, real: Tensor) -> "Packing":
+        return cls(real, real.flatten().nonzero().squeeze(1), real.sum(1).tolist())
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """[batch, tokens, ...] to [1, real tokens, ...]."""
+        return padded.flatten(0, 1).index_select(0, self.places)[None]
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """The reverse, with zeros for padding."""
+        padded = packed.new_zeros(self.real.numel(), *packed.shape[2:])
+        padded.index_put_((self.places,), packed.squeeze(0))
+        return padded.view(*self.real.shape, *packed.shape[2:])
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float | None
+    ) -> Tensor:
+        """Each sequence attends to itself. The result is [1, real tokens, heads, size]."""
+        tokens = [each.transpose(1, 2) for each in (query, key, value)]
+        lengths = [length for length in self.lengths if length]
+        if query.is_cpu and query.shape[2] >= _LONG * len(lengths):
+            results = [
+                attend(
+                    q.transpose(1, 2),
+                    k.transpose(1, 2),
+                    v.transpose(1, 2),
+                    None,
+                    dropout_p,
+                    scale=scale,
+                )
+                for q, k, v in zip(*(each.split(lengths, 1) for each in tokens), strict=True)
+            ]
+            return torch.cat([result.transpose(1, 2) for result in results], 1)
+        query, key, value = (self.unpack(each).transpose(1, 2) for each in tokens)
+        result = attend(query, key, value, self.real[:, None, None], dropout_p, scale=scale)
+        return self.pack(result.transpose(1, 2))
