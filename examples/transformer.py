@@ -4,7 +4,8 @@ import torch
 from rich import print
 from torch import nn
 
-from normfuse.bench.models import compare
+from normfuse.bench.models import Work, compare
+from normfuse.bench.present import race_table
 
 WIDTH, HEADS, LAYERS = 128, 4, 4
 
@@ -37,4 +38,5 @@ if __name__ == "__main__":
     model = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH)).eval()
     tokens = torch.randn(8, 64, WIDTH)
     # `compare` calls normfuse.accelerate on a copy of the model.
-    print(*compare(model, lambda module: module(tokens), tokens.device))
+    report, race = compare("Inference", Work(model, lambda module: module(tokens)))
+    print(report, race_table(race))

@@ -1,4 +1,5 @@
 import os
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import normfuse
 from normfuse import backends, dispatch
+from normfuse.accelerate import fusions
 from normfuse.backends import cpu
 
 HAS_GPU = torch.cuda.is_available()
@@ -60,6 +62,26 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """It patches triton.language anew for each nested call, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if sys._getframe(1).f_locals["self"].__class__ is interpreter.GridExecutor:
+            patched.clear()
+        elif function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    with pytest.MonkeyPatch.context() as context:
+        context.setattr(interpreter, "_patch_lang", patch_once)
+        yield
+
+
 @pytest.fixture
 def fresh_backends():
     forget_backends()
@@ -99,6 +121,16 @@ def calls(monkeypatch, fresh_backends):
         launch = getattr(TritonPlan, f"launch_{name}")
         monkeypatch.setattr(TritonPlan, f"launch_{name}", counted(name, launch))
     return counts
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """Fuse activations that are too small for it to pay."""
+
+    def pays(x, width, function, dropout_p):
+        return function not in ("identity", "relu") or dropout_p > 0
+
+    monkeypatch.setattr(fusions, "activation_pays", pays)
 
 
 def _forced(request, monkeypatch, calls):

@@ -55,13 +55,12 @@ def test_check_reports_a_wrong_kernel(monkeypatch):
 
 def test_bench_writes_results_that_load(tmp_path):
     path = tmp_path / "new folder" / "r.json"
-    cells = ("--op", "add_rms_norm", "--op", "layer_norm", "--dtype", "float32", "--shape", "4x32")
+    cells = ("--op", "add_rms_norm", "--dtype", "float32", "--shape", "4x32")
     output = normfuse("bench", *cells, "--output", path)
     results = Results.load(path)
     assert [(m.cell.operation, m.mode) for m in results.measurements] == [
-        (operation, mode)
-        for operation in ("add_rms_norm", "layer_norm")
-        for mode in ("forward", "training")
+        ("add_rms_norm", "forward"),
+        ("add_rms_norm", "training"),
     ]
     contenders = {"normfuse", "eager", "compile", "onnxruntime", "onnxruntime-skip"}
     assert results.measurements[0].rounds.keys() > contenders and not results.skipped

@@ -34,7 +34,14 @@ def attend(
         if key.shape[:2] == query.shape[:2]:
             if is_causal:
                 attn_mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_()
-            return with_weights(query, key, value, attn_mask, dropout_p, scale)[0]
+            blind = None  # the queries that may see no key, for which SDPA gives zeros
+            if attn_mask is not None:
+                if attn_mask.dtype == torch.bool:
+                    attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+                if (found := attn_mask.amax(-1, keepdim=True) == -math.inf).any():
+                    blind, attn_mask = found, attn_mask.masked_fill(found, 0)
+            result, _ = with_weights(query, key, value, attn_mask, dropout_p, scale)
+            return result if blind is None else result.masked_fill(blind, 0)
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -54,23 +61,18 @@ def with_weights(
     dropout_p: float,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and the float32 weights after dropout. Backward keeps only those before it."""
+    """The result, and the float32 weights after dropout. Backward keeps only those before it.
+
+    `mask` is added to the scores.
+    """
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     with torch.autocast("cpu", enabled=False):
         scores = (query.float() * scale) @ key.float().mT
-        blind = None
         if mask is not None:
-            if mask.dtype == torch.bool:
-                mask = torch.where(mask, 0.0, -math.inf)
-            # As in SDPA, a query that may see no key gets zeros.
-            if (found := mask.amax(-1, keepdim=True) == -math.inf).any():
-                blind, mask = found, mask.masked_fill(found, 0)
             scores += mask
         weights = scores.softmax(-1)
         del scores
-        if blind is not None:
-            weights = weights * ~blind
         weights = activate(weights, None, "identity", dropout_p)
         return linear(weights, value.float().contiguous().mT, None).to(dtype), weights
 

@@ -11,7 +11,14 @@ import torch
 import normfuse
 from normfuse import backends
 
-_PACKAGES = ("apache-tvm-ffi", "triton", "onnxruntime", "liger-kernel", "quack-kernels")
+_PACKAGES = (
+    "apache-tvm-ffi",
+    "triton",
+    "transformers",
+    "onnxruntime",
+    "liger-kernel",
+    "quack-kernels",
+)
 
 
 def versions() -> dict[str, str]:

@@ -55,7 +55,8 @@ class Formula(NamedTuple):
         if offset and gain is not None and (staged or rounding == "weight"):
             gain, offset = gain + offset, 0.0
         if not isinstance(rounding, str):
-            y = (layer_norm if center else rms_norm)(x, width, eps=eps, out_dtype=rounding) * gain
+            norm = layer_norm if center else rms_norm
+            y: Tensor = norm(x, width, eps=eps, out_dtype=rounding) * gain
             return (y if shift is None else y + shift).to(out_dtype)
         rounds = rounding == "normalized"
         if center:

@@ -127,7 +127,7 @@ class Memo(Generic[Found]):
 
         `probe` takes the module, the call, and a list to put its spy in.
         """
-        tables = self._classes.get(type(module))
+        tables = self._classes.get(kind := swap.original_class(module))
         for paths, table in tables.items() if tables else ():
             values = {path: _read(module, path) for path in paths}
             found = table.get((call, *map(self._signature, values.values())))
@@ -143,7 +143,7 @@ class Memo(Generic[Found]):
         if len(table := tables.setdefault(tuple(values), {})) >= _MOST_FINDINGS:
             table.clear()
         table[(call, *map(self._signature, values.values()))] = found
-        self._classes[type(module)] = tables
+        self._classes[kind] = tables
         return found, values
 
     def _signature(self, value: Any) -> Any:

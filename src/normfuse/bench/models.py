@@ -1,34 +1,67 @@
 """A model beside its accelerated copy."""
 
 import copy
-import statistics
+import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from rich.table import Table
 from torch import Tensor, nn
 
 from normfuse import accelerate, backends, report
+from normfuse.accelerate.reporting import Report
 from normfuse.bench import clocks
-from normfuse.tables import table
+from normfuse.bench.memory import SavedBytes, peak_bytes
+from normfuse.bench.results import OURS, Race
+
+_MIB = 1 << 20
 
 
-def compare(
-    stock: nn.Module, run: Callable[[nn.Module], Tensor], device: torch.device
-) -> tuple[Table, Table]:
-    """What `accelerate` changes, and the difference in the output and the time of `run`."""
-    fast = accelerate(copy.deepcopy(stock))
+class Work(NamedTuple):
+    model: Any
+    run: Callable[[Any], Tensor]  # gives the output, with zeros for any padding
+    train: bool = False  # time forward, backward and AdamW
+    unpad: bool = False
+
+
+def compare(name: str, work: Work, compile: bool = False) -> tuple[Report, Race]:
+    """What `accelerate` changes; and the time, memory and output beside the stock model's."""
+    stock, device = work.model.eval(), next(work.model.parameters()).device
+    models = {"stock": stock, OURS: accelerate(copy.deepcopy(stock), unpad=work.unpad)}
     # Forced, so that a norm that the kernels did not serve would raise.
     with torch.no_grad(), backends.use_backend(backends.NATIVE[device.type]):
-        expected, got = run(stock), run(fast)
-        rounds = clocks.wall(
-            {"before": lambda: run(stock), "after": lambda: run(fast)}, device, 0.3
-        )
-    ratios = [before / after for before, after in zip(*rounds.values(), strict=True)]
-    rows = [
-        ("largest output difference", f"{(got - expected).abs().max():.1e}"),
-        ("largest output", f"{expected.abs().max():.2f}"),
-        *((f"time {when}", f"{statistics.median(r) * 1e3:.2f} ms") for when, r in rounds.items()),
-        ("speed-up", f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"),
-    ]
-    return report(fast).__rich__(), table("Against the original", ("measure", "value"), rows)
+        expected, got = (work.run(model).double() for model in models.values())
+    figures = {
+        "largest output difference": float((got - expected).abs().max()),
+        "largest output": float(expected.abs().max()),
+    }
+
+    steps = {contender: _step(work, model) for contender, model in models.items()}
+    for contender, model in models.items():
+        steps[contender]()
+        figures[f"{contender} peak MiB"] = peak_bytes(steps[contender], device) / _MIB
+        if work.train:
+            with SavedBytes(model.parameters()) as saved:
+                work.run(model)
+            figures[f"{contender} MiB saved for backward"] = saved.total / _MIB
+    if compile:
+        compiled = copy.deepcopy(stock)
+        compiled.forward = torch.compile(compiled.forward)  # which `generate` calls too
+        steps["compile"], start = _step(work, compiled), time.perf_counter()
+        steps["compile"]()
+        figures["compile warm-up seconds"] = time.perf_counter() - start
+    return report(models[OURS]), Race(name, clocks.wall(steps, device, 0.3), figures)
+
+
+def _step(work: Work, model: nn.Module) -> Callable[[], object]:
+    if not work.train:
+        return torch.no_grad()(lambda: work.run(model))
+    # All of an update's work, at a rate that keeps the contenders' weights alike.
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
+
+    def step() -> None:
+        work.run(model).float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

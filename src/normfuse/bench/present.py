@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from rich.table import Table
 from rich.text import Text
 
-from normfuse.bench.results import Measurement, Results, geometric_mean
+from normfuse.bench.results import Measurement, Race, Results, geometric_mean
 from normfuse.tables import table
 
 _MODES = {"forward": "forward", "training": "forward + backward", "backward": "backward"}
@@ -14,20 +15,39 @@ _MODES = {"forward": "forward", "training": "forward + backward", "backward": "b
 
 def tables(results: Results) -> Iterator[Table | Text]:
     for mode, clock, measurements in results.series():
-        columns = ("cell", "µs", "fastest peer", "its µs", "ratio", "spread", "GB/s", "copy GB/s")
+        columns: tuple[str, ...] = (
+            "cell",
+            "µs",
+            "fastest peer",
+            "its µs",
+            "ratio",
+            "spread",
+            "GB/s",
+            "copy GB/s",
+        )
         yield table(f"{_MODES[mode]}, {clock} time", columns, map(_row, measurements))
-    yield table(
-        "Against the fastest peer in each cell",
-        ("", "cells", "geometric mean", "worst", "in"),
-        [
-            (title, len(group), f"{geometric_mean(group):.2f}x", f"{worst.ratio:.2f}x", worst.cell)
-            for title, group in _groups(results)
-            for worst in [min(group, key=lambda measurement: measurement.ratio)]
-        ],
-    )
+    summary = [
+        (title, len(group), f"{geometric_mean(group):.2f}x", f"{worst.ratio:.2f}x", worst.cell)
+        for title, group in _groups(results)
+        for worst in [min(group, key=lambda measurement: measurement.ratio)]
+    ]
+    if summary:
+        columns = ("", "cells", "geometric mean", "worst", "in")
+        yield table("Against the fastest peer in each cell", columns, summary)
+    yield from map(race_table, results.races)
     yield Text(", ".join(f"{name}: {value}" for name, value in results.machine.items()))
     for name, reason in results.skipped.items():
         yield Text(f"skipped {name}: {reason}")
+
+
+def race_table(race: Race) -> Table:
+    rows = [(f"{name} time", f"{median(r) * 1e3:.2f} ms") for name, r in race.rounds.items()]
+    for name in list(race.rounds)[1:]:
+        ratios = race.speedups(name)
+        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+        rows.append((f"{name} speed-up", f"{median(ratios):.2f}x ({spread})"))
+    rows += [(name, f"{n:.3g}" if n < 100 else f"{n:,.0f}") for name, n in race.figures.items()]
+    return table(race.name, ("measure", "value"), rows)
 
 
 def chart(results: Results, path: Path) -> None:

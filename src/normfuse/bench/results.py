@@ -44,11 +44,24 @@ class Measurement(NamedTuple):
         return min(map(self.seconds, COPIES))
 
 
+class Race(NamedTuple):
+    """A comparison that is no cell of a grid. The first contender is the baseline."""
+
+    name: str
+    rounds: dict[str, list[float]]  # each contender's seconds a call
+    figures: dict[str, float]  # whatever else was measured; each name gives its unit
+
+    def speedups(self, contender: str) -> list[float]:
+        baseline = next(iter(self.rounds.values()))
+        return [a / b for a, b in zip(baseline, self.rounds[contender], strict=True)]
+
+
 @dataclass
 class Results:
     machine: dict[str, Any]
     skipped: dict[str, str] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)
+    races: list[Race] = field(default_factory=list)
 
     def series(self) -> Iterator[tuple[str, str, list[Measurement]]]:
         """The measurements of each mode and clock, in the grid's order."""
@@ -67,7 +80,8 @@ class Results:
             }
             for m in self.measurements
         ]
-        document = {"format": FORMAT, **vars(self), "measurements": records}
+        races = [race._asdict() for race in self.races]
+        document = {"format": FORMAT, **vars(self), "measurements": records, "races": races}
         path.write_text(json.dumps(document, separators=(",", ":")) + "\n")
 
     @classmethod
@@ -78,7 +92,8 @@ class Results:
                 raise ValueError(f"its format is {document['format']}, expected {FORMAT}")
             records = document["measurements"]
             measurements = [Measurement(**{**r, "cell": Cell(**r["cell"])}) for r in records]
-            return cls(document["machine"], document["skipped"], measurements)
+            races = [Race(**race) for race in document.get("races", ())]
+            return cls(document["machine"], document["skipped"], measurements, races)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a results file of this release: {error}") from error
 

@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -39,15 +39,7 @@ def run(
     count = min(len(cells), _most_workers(device))
     shuffled = random.Random(0).sample(cells, len(cells))  # evens out the compile times
     shares = [shuffled[index::count] for index in range(count)]
-    environment = {
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        **(_WARM_ALLOCATOR if warm_allocator else {}),
-    }
-    with _environment(environment), ExitStack() as stack:
-        context, setup = multiprocessing.get_context("spawn"), (device, torch.get_num_threads())
-        pools = [ProcessPoolExecutor(1, context, worker.start, setup) for _ in shares]
-        for pool in pools:
-            stack.callback(pool.shutdown, cancel_futures=True)
+    with workers(count, device, warm_allocator) as pools:
         preparing = [
             pool.submit(worker.prepare, cell, device, names)
             for pool, share in zip(pools, shares, strict=True)
@@ -74,11 +66,19 @@ def _most_workers(device: torch.device) -> int:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def workers(
+    count: int, device: torch.device, warm_allocator: bool, threads: int | None = None
+) -> Iterator[list[ProcessPoolExecutor]]:
+    """Fresh processes, because the allocator reads its settings when a process starts."""
     before = dict(os.environ)
-    os.environ.update(variables)
+    os.environ.update(_WARM_ALLOCATOR if warm_allocator else {}, TORCHINDUCTOR_COMPILE_THREADS="1")
+    context = multiprocessing.get_context("spawn")
+    setup = (device, threads or torch.get_num_threads())
+    pools = [ProcessPoolExecutor(1, context, worker.start, setup) for _ in range(count)]
     try:
-        yield
+        yield pools
     finally:
+        for pool in pools:
+            pool.shutdown(cancel_futures=True)
         os.environ.clear()
         os.environ.update(before)

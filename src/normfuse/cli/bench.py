@@ -1,27 +1,29 @@
 """`normfuse bench`."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
+from rich.progress import Progress
 
 from normfuse import machine
-from normfuse.bench import grids, present
+from normfuse.bench import grids, present, workloads
 from normfuse.bench.peers import PEERS
 from normfuse.bench.results import Results
-from normfuse.bench.run import run
-from normfuse.cli.common import fail, progress, served_device, show
+from normfuse.bench.run import run, workers
+from normfuse.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
+_SUITES = ("norms", "models")
 
 
 def bench(
+    suite: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUITES)}.")] = "norms",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     quick: Annotated[
-        bool, typer.Option("--quick", help="Two shapes, two types, no torch.compile.")
+        bool, typer.Option("--quick", help="No torch.compile; for norms, two shapes and types.")
     ] = False,
     op: Annotated[
         Names, typer.Option(help=f"Of {', '.join(grids.OPERATIONS)}. Repeatable.")
@@ -29,10 +31,13 @@ def bench(
     dtype: Annotated[Names, typer.Option(help=f"Of {', '.join(grids.DTYPES)}. Repeatable.")] = None,
     shape: Annotated[Names, typer.Option(help="ROWSxWIDTH. Repeatable.")] = None,
     peer: Annotated[Names, typer.Option(help=f"Of {', '.join(PEERS)}. Repeatable.")] = None,
+    work: Annotated[
+        Names, typer.Option(help=f"For models, of {', '.join(workloads.WORKLOADS)}. Repeatable.")
+    ] = None,
     warm_allocator: Annotated[bool, typer.Option(help="Have glibc keep freed memory.")] = True,
     output: Annotated[
         Path | None,
-        typer.Option(help="The JSON file; its chart goes beside it. Default: results/DEVICE.json."),
+        typer.Option(help="The JSON file; a chart goes beside it. Default: in results/."),
     ] = None,
     load: Annotated[Path | None, typer.Option(help="Show these results, and time nothing.")] = None,
 ) -> None:
@@ -45,20 +50,18 @@ def bench(
         return
 
     target = served_device(device)
+    among("the suite", [suite], _SUITES)
+    filters = {"--op": op, "--dtype": dtype, "--shape": shape, "--peer": peer, "--work": work}
+    for option, given in filters.items():
+        if given and suite != (owner := "models" if option == "--work" else "norms"):
+            fail(f"{option} is for `normfuse bench {owner}`, and the suite is {suite}")
     offered = [name for name, each in PEERS.items() if target.type in each.devices]
-    operations, dtypes = (
-        _among("--op", op, grids.OPERATIONS),
-        _among("--dtype", dtype, grids.DTYPES),
-    )
+    operations, dtypes = among("--op", op, grids.OPERATIONS), among("--dtype", dtype, grids.DTYPES)
     cells = grids.grid(target, operations, dtypes, [_shape(text) for text in shape or ()], quick)
-    peers = _among("--peer", peer, offered) or [n for n in offered if not quick or n != "compile"]
-    path = output or Path("results", f"{target.type}.json")
-    if path.suffix != ".json" or path.is_dir():
-        fail(f"--output is {str(path)!r}, expected a file that ends in .json")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        fail(f"cannot write {path}: {error}")
+    peers = among("--peer", peer, offered) or [n for n in offered if not quick or n != "compile"]
+    works = among("--work", work, workloads.WORKLOADS) or list(workloads.WORKLOADS)
+    name = target.type if suite == "norms" else f"{target.type}-{suite}"
+    path = _writable(output or Path("results", f"{name}.json"))
 
     results = Results(
         {
@@ -67,29 +70,56 @@ def bench(
             "threads": torch.get_num_threads(),
             "allocator": "warm" if warm_allocator else "default",
             **machine.versions(),
-        },
-        {name: "not selected" for name in offered if name not in peers},
+        }
     )
     try:
         with progress() as bar:
-            tasks = {name: bar.add_task(name, total=len(cells)) for name in ("compiling", "timing")}
+            if suite == "models":
+                _models(results, works, target, not quick, warm_allocator, bar)
+            else:
+                results.skipped |= {name: "not selected" for name in offered if name not in peers}
+                tasks = {n: bar.add_task(n, total=len(cells)) for n in ("compiling", "timing")}
 
-            def advance(phase: str) -> None:
-                bar.update(tasks[phase], advance=1, refresh=True)
+                def advance(phase: str) -> None:
+                    bar.update(tasks[phase], advance=1, refresh=True)
 
-            run(results, cells, target, peers, warm_allocator, advance)
+                run(results, cells, target, peers, warm_allocator, advance)
     finally:
-        if results.measurements:  # an interrupted run keeps what it measured
+        if results.measurements or results.races:  # an interrupted run keeps what it measured
             results.save(path)
-    present.chart(results, path.with_suffix(".png"))
-    show(*present.tables(results), f"wrote {path} and {path.with_suffix('.png')}")
+    show(*present.tables(results))
+    if results.measurements:
+        present.chart(results, path.with_suffix(".png"))
+        show(f"wrote {path} and {path.with_suffix('.png')}")
+    elif results.races:
+        show(f"wrote {path}")
 
 
-def _among(option: str, given: Names, known: Collection[str]) -> list[str]:
-    for name in given or ():
-        if name not in known:
-            fail(f"{option} is {name!r}, expected one of {', '.join(known)}")
-    return list(given or ())
+def _models(
+    results: Results,
+    names: list[str],
+    device: torch.device,
+    compile: bool,
+    warm_allocator: bool,
+    bar: Progress,
+) -> None:
+    for name in bar.track(names, description="models"):
+        bar.refresh()
+        with workers(1, device, warm_allocator) as (pool,):
+            try:
+                results.races.append(pool.submit(workloads.race, name, device, compile).result())
+            except (ImportError, OSError) as error:  # no transformers, or no such model
+                results.skipped[name] = " ".join(str(error).split())
+
+
+def _writable(path: Path) -> Path:
+    if path.suffix != ".json" or path.is_dir():
+        fail(f"--output is {str(path)!r}, expected a file that ends in .json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        fail(f"cannot write {path}: {error}")
+    return path
 
 
 def _shape(text: str) -> grids.Shape:

@@ -1,6 +1,7 @@
 """What the commands share: output, progress bars, and refusing bad input in one line."""
 
 import sys
+from collections.abc import Collection
 from typing import NoReturn
 
 import torch
@@ -32,6 +33,13 @@ def progress() -> Progress:
 def fail(message: str) -> NoReturn:
     typer.echo(f"normfuse: {message}", err=True)
     raise typer.Exit(1)
+
+
+def among(option: str, given: list[str] | None, known: Collection[str]) -> list[str]:
+    for name in given or ():
+        if name not in known:
+            fail(f"{option} is {name!r}, expected one of {', '.join(known)}")
+    return list(given or ())
 
 
 def served_device(name: str) -> torch.device:

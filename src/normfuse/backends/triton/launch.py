@@ -9,7 +9,7 @@ from torch import Tensor
 from normfuse import dropout
 from normfuse.backends.plan import Plan
 from normfuse.backends.triton import backward, forward, tuning
-from normfuse.backends.triton.activation import activate
+from normfuse.backends.triton.activate import activate
 from normfuse.backends.triton.launcher import Launcher
 from normfuse.layout import row_stride
 from normfuse.spec import ActivationSpec, Spec

@@ -1,0 +1,50 @@
+"""Counting memory: what autograd keeps for backward, and the most that a call holds at once."""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+
+class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
+    """Within it, adds up the storage that is saved for backward, other than that of `ignored`."""
+
+    def __init__(self, ignored: Iterable[Tensor] = ()) -> None:
+        self._ignored = {tensor.untyped_storage().data_ptr() for tensor in ignored}
+        self._saved: dict[int, torch.UntypedStorage] = {}  # held, so that no address is reused
+        super().__init__(self._note, lambda tensor: tensor)
+
+    def __enter__(self) -> "SavedBytes":  # type: ignore[override]
+        super().__enter__()
+        return self
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self._ignored:
+            self._saved[storage.data_ptr()] = storage
+        return tensor.detach()
+
+    @property
+    def total(self) -> int:
+        return sum(storage.nbytes() for storage in self._saved.values())
+
+
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """The most tensor memory in use during the call, beyond what was in use before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        events = json.loads(path.read_bytes())["traceEvents"]
+    changes = sorted((e["ts"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]")
+    return max(itertools.accumulate((int(size) for _, size in changes), initial=0))

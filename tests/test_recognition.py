@@ -1,0 +1,204 @@
+"""Norms are recognised by what they compute, and impostors are declined."""
+
+import copy
+import csv
+import importlib
+import inspect
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from normfuse import accelerate, report
+from normfuse.accelerate import formulas
+from normfuse.accelerate.probing import distance
+
+WIDTH = 48
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def rms(x, eps=1e-6):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+
+def centered(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+def module_of(function, name="Mystery"):
+    """A module with a weight and a bias that starts as norms do, with ones and zeros."""
+    module = type(name, (nn.Module,), {"forward": function})()
+    module.w, module.b = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.zeros(WIDTH))
+    module.eps = 1e-6
+    return module
+
+
+def randomised(module):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, 1, 0.5)
+    return module
+
+
+def step(module, x, *args):
+    x = x.detach().requires_grad_()
+    y = module(x, *args)
+    incoming = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    leaves = [x, *(p for p in module.parameters() if p.requires_grad)]
+    return y, *torch.autograd.grad((y * incoming).sum(), leaves, materialize_grads=True)
+
+
+def assert_alike(stock, fused, x):
+    """Outputs round alike, which a wrong order of roundings would not; gradients are close."""
+    (y, *grads), (expected, *expected_grads) = step(fused, x), step(stock, x)
+    assert (y.dtype, y.stride()) == (expected.dtype, expected.stride())
+    coarsest = max(torch.finfo(t.dtype).eps for t in (x, y, *grads))
+    assert distance(y, expected) <= max(1e-6, coarsest / 8)
+    assert max(map(distance, grads, expected_grads)) <= 1e-5 + 4 * coarsest
+
+
+FORMS = {
+    "plain": lambda m, x: F.layer_norm(x.float(), (WIDTH,), m.w.float(), m.b.float()).to(x.dtype),
+    "llama": lambda m, x: m.w * rms(x.float(), m.eps).to(x.dtype),
+    "gemma": lambda m, x: (rms(x.float()) * (1 + m.w.float())).type_as(x),
+    "olmo": lambda m, x: (m.w * rms(x.float())).to(x.dtype),
+    "t5": lambda m, x: m.w * rms(x.float()).to(m.w.dtype),
+    "cohere": lambda m, x: (m.w.float() * rms(centered(x.float()), 1e-5)).to(x.dtype),
+    "weightless": lambda m, x: rms(x.float()).to(x.dtype),
+    "eps ignored": lambda m, x: (m.w * rms(x.float(), 1e-3) + 0 * m.eps).to(x.dtype),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("dtype", "weights"), [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F32, BF16)], ids=str
+)
+def test_each_form_keeps_its_rounding_and_dtype(form, dtype, weights, native):
+    stock = randomised(module_of(FORMS[form])).to(native.device, weights)
+    fused = accelerate(copy.deepcopy(stock))
+    for scale in (1, 1e-3):
+        assert_alike(stock, fused, native.randn(3, 50, WIDTH, dtype=dtype) * scale)
+    assert native.calls == {"forward": 2, "backward": 2}
+
+
+class OwnBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, dy: dy.clamp(-100, 100))
+
+
+def counting(module, x):
+    module.eps = module.eps * 2
+    return rms(x, module.eps)
+
+
+IMPOSTORS = {
+    "eps outside the root": lambda m, x: m.w * x / (x.pow(2).mean(-1, True).sqrt() + m.eps),
+    "unbiased": lambda m, x: m.w * centered(x) * torch.rsqrt(x.var(-1, keepdim=True) + m.eps),
+    "l2": lambda m, x: m.w * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + m.eps),
+    "weight first": lambda m, x: rms(m.w * x),
+    "weight squared": lambda m, x: m.w * m.w * rms(x),
+    "bias first": lambda m, x: m.w * (rms(centered(x)) + m.b),
+    "slightly scaled": lambda m, x: 1.0001 * m.w * rms(x),
+    "clamped far out": lambda m, x: m.w * rms(x.clamp(-6e4, 6e4)),
+    "detached": lambda m, x: m.w * x * torch.rsqrt(x.detach().pow(2).mean(-1, True) + m.eps),
+    "another dimension": lambda m, x: m.w * x * torch.rsqrt(x.pow(2).mean(1, True) + m.eps),
+    "branches on values": lambda m, x: rms(x) if x.sum() < 1e9 else x,
+    "branches on rows": lambda m, x: rms(x) if x.shape[1] < 4096 else x,
+    "activated": lambda m, x: F.relu(m.w * rms(x)),
+    "in place": lambda m, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, True) + m.eps)),
+    "own backward": lambda m, x: OwnBackward.apply(rms(x)),
+    "noisy": lambda m, x: rms(x) + 1e-9 * torch.randn_like(x),
+    "noisy in Python": lambda m, x: rms(x) if random.random() < 0.999 else x,
+    "stateful": counting,
+}
+
+
+@pytest.mark.parametrize("impostor", IMPOSTORS)
+def test_an_impostor_is_declined_and_no_state_changes(impostor):
+    module = module_of(IMPOSTORS[impostor], "RMSNorm")
+    torch_state, python_state = torch.get_rng_state(), random.getstate()
+    (entry,) = report(accelerate(module))
+    assert not entry.applied and entry.reason.startswith("it")
+    assert torch.equal(torch.get_rng_state(), torch_state) and random.getstate() == python_state
+    assert module.eps == 1e-6 and module.w.eq(1).all() and module.w.grad is None
+
+
+def test_calls_unlike_the_probed_ones_go_to_the_original(calls):
+    def forward(m, x, gate=None):
+        y = m.w * rms(x, m.eps)
+        y = y.flip(0) if x.ndim == 2 else 2 * y if m.training else y
+        return y if gate is None else y * gate
+
+    stock = randomised(module_of(forward)).eval()
+    fused, x = accelerate(copy.deepcopy(stock)), torch.randn(2, 3, WIDTH)
+    assert_close(fused(x, x), stock(x, x))
+    assert_close(fused(x[0]), stock(x[0]))
+    assert_close(fused(x.double()), stock(x.double()))
+    assert_close(fused.train()(x), stock.train()(x))
+    assert not calls
+    stock.eps = fused.eps = 0.5
+    assert_close(fused.eval()(x), stock.eval()(x))
+    assert calls["forward"] == 1
+
+
+def test_strides_and_autocast_are_kept(calls):
+    stock = randomised(module_of(FORMS["llama"]))
+    fused = accelerate(copy.deepcopy(stock))
+    assert_alike(stock, fused, torch.randn(2, 5, 3, WIDTH).transpose(1, 2))
+    with torch.autocast("cpu"):
+        assert_alike(stock, fused, torch.randn(2, 5, WIDTH, dtype=BF16))
+    assert calls["forward"] == 2
+
+
+def test_two_hundred_norms_on_meta_take_one_probe_for_each_setting(monkeypatch, calls):
+    probes, probe = [], formulas.probe
+    monkeypatch.setattr(formulas, "probe", lambda *a: probes.append(a) or probe(*a))
+    first = module_of(FORMS["llama"]).to("meta")
+    model = nn.Sequential(*(copy.deepcopy(first) for _ in range(200)))
+    model[7].eps = 1e-5
+    assert sum(entry.applied for entry in report(accelerate(model))) == 200
+    assert len(probes) == 2
+    randomised(model.to_empty(device="cpu"))(torch.randn(1, 2, WIDTH))
+    assert calls["forward"] == 200
+
+
+# ---- Every norm class of transformers
+
+with Path(__file__).with_name("norm_census.tsv").open() as file:
+    CENSUS = list(csv.reader((line for line in file if line[0] != "#"), delimiter="\t"))
+NOT_PLAIN = ("x_", "odd_", "l2", "unbiased", "adaptive", "rms_gated", "ln_channels", "ln_per_head")
+
+
+def instantiate(path, name):
+    """With the width for each argument that has no default; None if that does not make one."""
+    try:
+        kind = getattr(importlib.import_module(f"transformers.{path}"), name)
+        parameters = inspect.signature(kind).parameters.values()
+        needed = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        sizes = [p.name for p in parameters if p.default is None and p.name == "hidden_size"]
+        module = kind(*(1e-5 if "eps" in each else WIDTH for each in needed or sizes))
+    except Exception:
+        return None
+    return module
+
+
+def test_the_census(calls):
+    plain, missed = [], []
+    for path, name, label in CENSUS:
+        if (stock := instantiate(path, name)) is None:
+            continue
+        fused = accelerate(copy.deepcopy(randomised(stock).eval()))
+        calls.clear()
+        if any(entry.applied and not entry.name for entry in report(fused)):
+            for dtype in (F32, BF16):
+                x = torch.randn(2, 9, WIDTH, dtype=dtype)
+                weights = F32 if label == "ln_fp32_cast_back" else dtype  # all that some accept
+                assert_alike(stock.to(weights), fused.to(weights), x)
+        if not label.startswith(NOT_PLAIN):
+            plain.append(name)
+            missed += [] if calls["backward"] else [name]
+    print(f"recognised {len(plain) - len(missed)} of {len(plain)}; missed {missed}")
+    assert len(plain) >= 240 and len(missed) <= 0.05 * len(plain), missed

@@ -1,0 +1,296 @@
+"""`accelerate` on small random models of transformers, against the stock ones."""
+
+import copy
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
+from transformers.models.bert import modeling_bert
+
+from normfuse import accelerate, report, restore, verify
+from normfuse.accelerate import hf_attention
+from normfuse.attention import Packing
+
+pytestmark = pytest.mark.usefixtures("at_any_size")
+
+NEARLY_NONE = 1e-12  # takes each dropout path, and drops nothing
+SIZES = {
+    32: "hidden_size d_model n_embd dim embedding_size pooler_hidden_size image_size",
+    64: "intermediate_size d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim vocab_size "
+    "moe_intermediate_size word_embed_proj_dim max_position_embeddings",
+    2: "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers n_layers "
+    "num_key_value_heads",
+    4: "num_attention_heads num_heads n_heads encoder_attention_heads decoder_attention_heads "
+    "num_local_experts rotary_dim",
+    8: "head_dim d_kv patch_size",
+    0: "pad_token_id bos_token_id eos_token_id",
+}
+ENCODERS = (
+    "bert roberta xlm-roberta electra camembert ernie data2vec-text distilbert albert mpnet "
+    "deberta deberta-v2 mobilebert modernbert roformer megatron-bert convbert esm"
+).split()
+DECODERS = (
+    "llama mistral mixtral qwen2 qwen3 gemma gemma2 gemma3_text olmo olmo2 cohere phi phi3 gpt2 "
+    "gpt_neox gptj opt bloom falcon starcoder2 stablelm nemotron granite"
+).split()
+OTHERS = "t5 mt5 bart marian vit deit beit dinov2 clip_vision_model siglip_vision_model".split()
+MASKS = {
+    "right": ["111111", "111000", "100000"],
+    "left": ["111111", "000111", "011111"],
+    "scattered": ["101101", "010010", "111111"],
+    "an empty row": ["111100", "000000", "111111"],
+    "long": ["1" * 60, "1" * 30 + "0" * 30, "0" * 20 + "1" * 40],
+}
+
+
+def tiny(kind, auto=AutoModel, p=NEARLY_NONE, **settings):
+    defaults = AutoConfig.for_model(kind).to_dict()
+    sizes = {name: size for size, names in SIZES.items() for name in names.split()}
+    changes = {name: size for name, size in sizes.items() if name in defaults}
+    changes |= {name: 2 for name in ["n_layer"] if name in defaults}
+    changes |= {name: 4 for name in ["n_head"] if name in defaults}
+    changes |= {n: p for n, v in defaults.items() if "drop" in n and type(v) is float}
+    changes |= {n: 0.0 for n in changes if "layerdrop" in n or "path" in n}
+    implementation = settings.pop("attn_implementation", None)
+    config = AutoConfig.for_model(kind, **changes | settings)
+    model = auto.from_config(config, attn_implementation=implementation)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.train()
+
+
+def batch(model, mask="right"):
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.randn(2, 3, 32, 32)}
+    real = torch.tensor([list(map(int, row)) for row in MASKS[mask]])
+    inputs = {"input_ids": torch.randint(3, 60, real.shape), "attention_mask": real}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.randint(3, 60, (3, 4))
+    return inputs
+
+
+def step(model, inputs, kept=1):
+    """The first output where `kept` is 1, and all gradients of a loss on that."""
+    y = model(**inputs)[0] * kept
+    model.zero_grad()
+    (y * torch.linspace(-1, 1, y.numel()).view(y.shape).sin()).sum().backward()
+    return {"y": y, **{n: p.grad for n, p in model.named_parameters() if p.grad is not None}}
+
+
+def assert_alike(got, expected):
+    assert got.keys() == expected.keys() and len(expected) > 1
+    scale = max(float(t.detach().abs().max()) for t in expected.values())
+    assert_close(got["y"], expected["y"], rtol=1e-4, atol=2e-5)
+    assert_close(got, expected, rtol=1e-3, atol=2e-5 * scale)
+
+
+def applied(model, kind):
+    return [entry.name for entry in report(model) if entry.applied and entry.kind == kind]
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """The number of tokens in each call of packed attention."""
+    counts, attend = [], Packing.attend
+    monkeypatch.setattr(Packing, "attend", lambda *a: counts.append(a[1].shape[2]) or attend(*a))
+    return counts
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("kind", ENCODERS + DECODERS + OTHERS)
+def test_architectures(kind, calls):
+    stock = tiny(kind, **{"esm": {"mask_token_id": 1}, "opt": {"ffn_dim": 48}}.get(kind, {}))
+    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+    assert_alike(step(fused, inputs), step(stock, inputs))
+    assert calls["backward"] >= (0 if kind == "mobilebert" else 2)
+    halves = {name: t.bfloat16() if t.is_floating_point() else t for name, t in inputs.items()}
+    assert verify(fused.bfloat16(), **halves).gradients > 10
+    if kind in ENCODERS:
+        fused, real = accelerate(copy.deepcopy(stock), unpad=True), inputs["attention_mask"]
+        assert_alike(*(step(each, inputs, real[..., None]) for each in (fused, stock)))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("use", ["encoder", "decoder", "cross"])
+def test_bert(implementation, use, calls):
+    settings = {"is_decoder": use != "encoder", "add_cross_attention": use == "cross"}
+    stock = tiny("bert", attn_implementation=implementation, **settings)
+    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+    if use == "cross":
+        inputs["encoder_hidden_states"] = torch.randn(3, 6, 32)
+        inputs["encoder_attention_mask"] = inputs["attention_mask"].flip(0)
+    assert_alike(step(fused, inputs), step(stock, inputs))
+    attentions = 4 if use == "cross" else 2
+    assert len(applied(fused, "residual")) == attentions + 2
+    assert calls["backward"] == attentions + 2 + 1
+    assert calls["activation"] == 3 * (attentions + 2)  # forward, again for backward, and backward
+
+
+def test_eager_attention_runs_on_sdpa_unless_its_weights_are_wanted(monkeypatch):
+    stock = tiny("bert", attn_implementation="eager").eval()
+    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+    seen, sdpa = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *args, **kwargs: seen.append(1) or sdpa(*args, **kwargs),
+    )
+    for wanted, count in ((False, 2), (True, 0), (False, 2)):
+        seen.clear()
+        got, expected = (each(**inputs, output_attentions=wanted) for each in (fused, stock))
+        assert_close(dict(got), dict(expected))
+        assert len(seen) == count and len(got.attentions or ()) == 2 - count
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_unpad(implementation, mask, packed):
+    stock = tiny("bert", attn_implementation=implementation)
+    fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock, mask)
+    real = inputs["attention_mask"]
+    packed.clear()
+    assert_alike(step(fused, inputs), step(stock, inputs, real[..., None]))
+    assert packed == [real.sum()] * 2
+    states = fused(**inputs, output_hidden_states=True).hidden_states
+    assert [state.shape[:2] for state in states] == [real.shape] * 3
+    assert verify(fused, **inputs).output_error < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["roberta", "xlm-roberta", "electra", "distilbert", "ernie"])
+def test_unpad_reaches_berts_family(kind, packed):
+    model = accelerate(tiny(kind), unpad=True)
+    packed.clear()
+    model(**batch(model))
+    assert packed == [10, 10]
+
+
+def test_unpad_gives_the_same_zeros_where_it_cannot_skip(packed):
+    model = accelerate(tiny("bert").eval(), unpad=True)
+    inputs = batch(model)
+    expected = model(**inputs)[0]
+    assert_close(torch.compile(model, backend="eager")(**inputs)[0], expected)
+    shapes = []
+    model.encoder.layer[1].output.register_forward_hook(lambda m, a, y: shapes.append(y.shape))
+    assert_close(model(**inputs)[0], expected)
+    assert shapes == [(3, 6, 32)]
+
+
+def test_unpad_leaves_decoders_and_other_masks_alone(packed):
+    decoder = accelerate(tiny("bert", is_decoder=True), unpad=True)
+    assert {e.reason for e in report(decoder) if e.kind == "unpad"} == {"it is a decoder's"}
+    stock = tiny("bert")
+    inputs = batch(stock) | {"attention_mask": torch.ones(3, 1, 6, 6, dtype=torch.bool).tril()}
+    fused = accelerate(copy.deepcopy(stock), unpad=True)
+    packed.clear()
+    assert_alike(step(fused, inputs), step(stock, inputs))
+    assert not packed
+
+
+def test_other_internals_are_skipped_with_a_reason(monkeypatch):
+    def scaled(module, query, key, value, attention_mask, scaling=None, dropout=0.0, **kwargs):
+        return standard(module, query, key, value, attention_mask, 2 * scaling, dropout)
+
+    standard = modeling_bert.eager_attention_forward
+    monkeypatch.setattr(modeling_bert, "eager_attention_forward", scaled)
+    hf_attention._rerouted.cache_clear()
+    stock = tiny("bert", attn_implementation="eager")
+    fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock)
+    reasons = {entry.reason for entry in report(fused) if entry.kind in ("attention", "unpad")}
+    assert reasons == {"its eager attention is not the standard one"}
+    assert_alike(step(fused, inputs), step(stock, inputs))
+    hf_attention._rerouted.cache_clear()
+
+
+# ---- What a swap must not disturb
+
+
+@pytest.mark.parametrize("unpad", [False, True])
+@pytest.mark.parametrize("lora_first", [False, True])
+def test_lora_before_and_after(lora_first, unpad, calls):
+    def with_lora(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["query", "dense"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    base = tiny("bert")
+    stock, inputs = with_lora(copy.deepcopy(base)), batch(base)
+    fused = with_lora(base if lora_first else accelerate(base, unpad=unpad))
+    fused = accelerate(fused, unpad=unpad) if lora_first else fused
+    real = inputs["attention_mask"][..., None]
+    assert_alike(step(fused, inputs, real), step(stock, inputs, real))
+    assert calls["forward"] == 5
+    merged = (each.merge_and_unload()(**inputs)[0] * real for each in (fused, stock))
+    assert_close(*merged, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("unpad", [False, True])
+def test_gradient_checkpointing_with_dropout(reentrant, unpad, calls):
+    model = accelerate(tiny("bert", p=0.2), unpad=unpad)
+    inputs, results = batch(model), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append(step(model, inputs))
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_alike(*results)
+    assert calls["forward"] == 5 + 5 + 4
+
+
+def test_a_saved_model_loads_without_normfuse(tmp_path):
+    model = accelerate(tiny("bert", AutoModelForMaskedLM).eval(), unpad=True)
+    model.save_pretrained(tmp_path)
+    script = (
+        "import sys, torch, transformers; sys.modules['normfuse'] = None\n"
+        "model = transformers.AutoModelForMaskedLM.from_pretrained(sys.argv[1])\n"
+        "torch.save(model(torch.arange(9)[None])[0], sys.argv[1] + '/y.pt')"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert_close(model(torch.arange(9)[None])[0], torch.load(tmp_path / "y.pt"))
+    assert model.config.architectures == ["BertForMaskedLM"]
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_compile_has_no_new_graph_break(kind):
+    stock = tiny(kind).eval()
+    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+    torch.compiler.reset()
+    got = torch.compile(fused, fullgraph=True, backend="aot_eager")(**inputs)[0]
+    assert_close(got, stock(**inputs)[0])
+
+
+def test_weight_decay_groups_initialisation_and_generation():
+    stock = tiny("llama", transformers.AutoModelForCausalLM).eval()
+    fused = accelerate(copy.deepcopy(stock))
+    groups = transformers.Trainer.get_decay_parameter_names
+    assert groups(None, fused) == groups(None, stock)
+    prompt = torch.arange(3, 9)[None]
+    assert torch.equal(*(each.generate(prompt, max_new_tokens=12) for each in (fused, stock)))
+    assert fused.model.norm.variance_epsilon == stock.model.norm.variance_epsilon
+    fused._init_weights(norm := accelerate(type(stock.model.norm)(8).to_empty(device="cpu")))
+    assert norm.weight.eq(1).all()
+    assert list(map(type, restore(fused).modules())) == list(map(type, stock.modules()))
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_a_fine_tune_follows_the_stock_loss_curve(p, calls):
+    stock = tiny("bert", AutoModelForMaskedLM, p)
+    tokens = (torch.randint(60, (32, 1)) + torch.arange(12)) % 60 + 3
+    real = torch.arange(12) < torch.randint(6, 13, (32, 1))
+    hidden = real & (torch.rand(32, 12) < 0.3)
+    inputs = {"input_ids": tokens.masked_fill(hidden, 1), "attention_mask": real}
+    curves = []
+    for model in (accelerate(copy.deepcopy(stock), unpad=True), stock):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
+        for _ in range(60):
+            losses.append(model(**inputs, labels=tokens.masked_fill(~hidden, -100)).loss)
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        curves.append(torch.stack(losses).detach().view(-1, 10).mean(1))
+    assert_close(*curves, rtol=0.05 if p else 1e-3, atol=0)
+    assert curves[0][-1] < 0.6 * curves[0][0] and calls["backward"] == 60 * 6
