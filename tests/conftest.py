@@ -125,12 +125,14 @@ def calls(monkeypatch, fresh_backends):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    """Fuse activations that are too small for it to pay."""
+    """Fuse inputs that are too small for it to pay."""
 
     def pays(x, width, function, dropout_p):
         return function not in ("identity", "relu") or dropout_p > 0
 
     monkeypatch.setattr(fusions, "activation_pays", pays)
+    monkeypatch.setattr(fusions, "_FEWEST_IN_TRAINING", 0)
+    monkeypatch.setattr(fusions, "_FEWEST_IN_EVAL", 0)
 
 
 def _forced(request, monkeypatch, calls):

@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 from normfuse import accelerate, report, verify
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("at_any_size")]
 
 SENTENCES = [
     "translate English to German: The tide was out, and the boats lay in the mud.",

@@ -18,6 +18,7 @@ from torch.utils._device import DeviceContext
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
 # Instance attributes that take the place of the class's forward.
 _REPLACEMENTS = ("forward", "_compiled_call_impl")
 
@@ -46,8 +47,9 @@ def transformed() -> bool:
 
 def recorded() -> bool:
     """The part of `observed` under which Python's decisions become constants of a graph."""
-    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return tracing or _is_tracing() or transformed()
+    if _len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_PROXY) is not None:
+        return True
+    return _is_tracing() or _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class UnobservingMode(TorchFunctionMode):
@@ -70,6 +72,27 @@ def hooks_of(module: nn.Module) -> list[object]:
         *state["_backward_hooks"].values(), *hooks._global_backward_hooks.values(),
         *[state[name] for name in _REPLACEMENTS if state.get(name)],
     ]  # fmt: skip
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """`bool(hooks_of(module))`, in a fifth of the time."""
+    state = module.__dict__
+    return bool(
+        state["_forward_pre_hooks"] or hooks._global_forward_pre_hooks
+        or state["_forward_hooks"] or hooks._global_forward_hooks
+        or state["_backward_pre_hooks"] or hooks._global_backward_pre_hooks
+        or state["_backward_hooks"] or hooks._global_backward_hooks
+        or "forward" in state or state.get("_compiled_call_impl")
+    )  # fmt: skip
+
+
+def attribute(module: nn.Module, name: str, default: object = None) -> Any:
+    """`getattr`, which for a parameter or a child first spends a microsecond on failing."""
+    state = module.__dict__
+    if name not in state:
+        if name in (found := state["_parameters"]) or name in (found := state["_modules"]):
+            return found[name]
+    return getattr(module, name, default)
 
 
 def unhooked_copy(module: nn.Module) -> nn.Module:

@@ -19,7 +19,7 @@ from normfuse.accelerate import fusions, roles, swap, tracing
 from normfuse.accelerate.probing import Memo
 from normfuse.accelerate.swap import Finding, served
 from normfuse.accelerate.tracing import Step
-from normfuse.torch_private import child_names
+from normfuse.torch_private import attribute, child_names
 
 _LETTERS = {"linear": "L", "dropout": "D", "add": "A", "norm": "N", "gelu": "G", "gelu_tanh": "G"}
 _PATTERNS = {
@@ -29,7 +29,7 @@ _PATTERNS = {
 _APPROXIMATE = {name: approximate for approximate, name in roles.GELUS.items()}
 _MOST_CHILDREN = 16
 
-_traces = Memo[tuple[Step, ...]](lambda child: None)
+_traces = Memo[tuple[Step, ...]]()
 
 
 class Group(NamedTuple):
@@ -41,7 +41,7 @@ def _steps(module: nn.Module, count: int) -> tuple[tuple[Step, ...] | str, Mappi
     """The module's steps with each child's present role, and the children."""
     steps: tuple[Step, ...] | str
     if _is_sequential(module):
-        children = {name: getattr(module, name) for name in child_names(module)}
+        children = {name: attribute(module, name) for name in child_names(module)}
         steps = tuple(Step("child", name) for name in children)
         if count != 1 or None in children.values():
             return "it cannot be called so", {}
@@ -69,7 +69,7 @@ def _groups(steps: tuple[Step, ...], kinds: tuple[str, ...]) -> tuple[Group, ...
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or not args or not all(map(served, args)):
+    if kwargs or not args or not fusions.block_pays(module, args[0]) or not all(map(served, args)):
         return NotImplemented
     steps, children = _steps(module, len(args))
     if isinstance(steps, str):

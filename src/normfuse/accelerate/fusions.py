@@ -2,17 +2,24 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from normfuse import activation
 from normfuse.accelerate import roles
+from normfuse.accelerate.swap import served
 from normfuse.activation import activate
 from normfuse.functional import add_layer_norm, add_rms_norm
 
-# The fewest elements at which the activation kernel measures no slower than stock, with and without
-# dropout. Below these, its Python costs more than it saves.
-_FEWEST_DROPPED, _FEWEST = 1 << 13, 1 << 17
-_FEWEST_ON_GPU = 1 << 22
+# Below these numbers of elements, Python costs more than fusing saves. A block's input is measured
+# against the first two, and an activation's against the others. The GPU's is an estimate.
+_FEWEST_IN_TRAINING, _FEWEST_IN_EVAL = 1 << 12, 1 << 15
+_FEWEST_DROPPED, _FEWEST_UNDROPPED, _FEWEST_ON_GPU = 1 << 14, 1 << 19, 1 << 22
+
+
+def block_pays(block: nn.Module, x: Any) -> bool:
+    """Whether x is an ordinary tensor, and large enough to fuse the block's children for."""
+    fewest = _FEWEST_IN_TRAINING if block.training else _FEWEST_IN_EVAL
+    return type(x) is Tensor and x.numel() >= fewest and served(x)
 
 
 def activation_pays(x: Tensor, width: int, function: str, dropout_p: float) -> bool:
@@ -22,7 +29,7 @@ def activation_pays(x: Tensor, width: int, function: str, dropout_p: float) -> b
         return False
     if not x.is_cpu:  # a GPU's own GELU runs at memory speed, so only dropout leaves passes to save
         return dropout_p > 0 and elements >= _FEWEST_ON_GPU
-    return elements >= (_FEWEST_DROPPED if dropout_p else _FEWEST)
+    return elements >= (_FEWEST_DROPPED if dropout_p else _FEWEST_UNDROPPED)
 
 
 def linear_activation(x: Tensor, linear: Any, function: str, dropout_p: float) -> Tensor:

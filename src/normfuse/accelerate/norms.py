@@ -14,7 +14,7 @@ from normfuse.accelerate.probing import Memo
 from normfuse.accelerate.swap import Finding, served
 from normfuse.functional import layer_norm, rms_norm
 from normfuse.spec import KERNEL_DTYPES
-from normfuse.torch_private import any_autocast
+from normfuse.torch_private import any_autocast, attribute
 
 _KINDS = {True: "layer_norm", False: "rms_norm"}
 _TORCH = {nn.LayerNorm.forward: True, nn.RMSNorm.forward: False}
@@ -35,9 +35,10 @@ def _examine_torch(module: nn.Module, parent: nn.Module | None) -> list[Finding]
 def _torch_norm(module: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or type(x) is not Tensor:
         return NotImplemented
+    weight = attribute(module, "weight")
     if isinstance(module, nn.LayerNorm):
-        return layer_norm(x, module.normalized_shape, module.weight, module.bias, module.eps)
-    return rms_norm(x, module.normalized_shape, module.weight, module.eps)
+        return layer_norm(x, module.normalized_shape, weight, attribute(module, "bias"), module.eps)
+    return rms_norm(x, module.normalized_shape, weight, module.eps)
 
 
 def _examine_other(module: nn.Module, parent: nn.Module | None) -> list[Finding]:

@@ -10,16 +10,18 @@ import functools
 import math
 import random
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from normfuse.accelerate import swap
 from normfuse.backends import use_backend
+from normfuse.torch_private import attribute
 
 Found = TypeVar("Found")
 
@@ -111,10 +113,9 @@ class Spy:
 
 
 class Memo(Generic[Found]):
-    """Findings by class, call, and what the forward read. `role` tells child modules apart."""
+    """Findings by class, call, and what the forward read. No probe runs a child module."""
 
-    def __init__(self, role: Callable[[nn.Module], Hashable] = type) -> None:
-        self._role = role
+    def __init__(self) -> None:
         self._classes: dict[type, dict[tuple[str, ...], dict[Hashable, Found | str]]] = {}
 
     def get(
@@ -129,33 +130,45 @@ class Memo(Generic[Found]):
         """
         tables = self._classes.get(kind := swap.original_class(module))
         for paths, table in tables.items() if tables else ():
-            values = {path: _read(module, path) for path in paths}
-            found = table.get((call, *map(self._signature, values.values())))
-            if found is not None:
+            key, values = self._look(module, call, paths)
+            if (found := table.get(key)) is not None:
                 return found, values
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return "a CUDA graph is being captured", {}
 
         spies: list[Spy] = []
         found = isolated(lambda: probe(module, call, spies))
-        values = {path: _read(module, path) for spy in spies for path in spy.paths}
+        key, values = self._look(module, call, {p: None for spy in spies for p in spy.paths})
         tables = dict(tables or {})  # other threads may be reading it
         if len(table := tables.setdefault(tuple(values), {})) >= _MOST_FINDINGS:
             table.clear()
-        table[(call, *map(self._signature, values.values()))] = found
+        table[key] = found
         self._classes[kind] = tables
         return found, values
 
+    def _look(
+        self, module: nn.Module, call: Hashable, paths: Iterable[str]
+    ) -> tuple[Hashable, dict[str, Any]]:
+        key, values = [call], {}
+        for path in paths:
+            if "." in path:
+                value = functools.reduce(_step, path.split("."), module)
+            else:
+                value = attribute(module, path, _ABSENT)
+            values[path] = value
+            key.append(value if type(value) is float else self._signature(value))
+        return tuple(key), values
+
     def _signature(self, value: Any) -> Any:
         kind = type(value)
-        if kind is float or kind is bool or kind is int:
-            return kind, value
-        if kind is nn.Parameter or kind is Tensor:
+        if kind is Parameter or kind is Tensor:
             return value.shape, value.dtype
+        if isinstance(value, nn.Module):
+            return nn.Module
+        if kind is bool or kind is int:
+            return kind, value
         if kind is types.MethodType:
             return (value.__func__,)
-        if isinstance(value, nn.Module):
-            return nn.Module, self._role(value)
         if isinstance(value, (tuple, list)):
             return tuple(map(self._signature, value))
         if kind is functools.partial:
@@ -163,10 +176,8 @@ class Memo(Generic[Found]):
         return value if isinstance(value, _SCALARS + _FUNCTIONS) else kind
 
 
-def _read(module: Any, path: str) -> Any:
-    if "." not in path:
-        return getattr(module, path, _ABSENT)
-    return functools.reduce(lambda at, name: getattr(at, name, _ABSENT), path.split("."), module)
+def _step(at: object, name: str) -> Any:
+    return getattr(at, name, _ABSENT)
 
 
 def name_of(function: Any) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from normfuse.accelerate import probing, swap
 from normfuse.accelerate.norms import CENTERS
 from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Memo, Spy
-from normfuse.torch_private import hooks_of
+from normfuse.torch_private import attribute, is_hooked
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
 _BY_FORWARD: dict[Any, str] = {
@@ -32,11 +32,11 @@ def role(child: Any) -> str:
     """
     kind = type(child)
     forward = vars(kind).get("_normfuse_original", kind).forward
-    if kind.__call__ is not nn.Module.__call__ or hooks_of(child):
+    if kind.__call__ is not nn.Module.__call__ or is_hooked(child):
         return "other"
     if found := _BY_FORWARD.get(forward):
         if found == "linear":
-            return found if type(child.weight) in _PLAIN else "other"
+            return found if type(attribute(child, "weight")) in _PLAIN else "other"
         return "other" if found == "norm" and len(child.normalized_shape) != 1 else found
     if forward is nn.GELU.forward:
         return GELUS.get(child.approximate, "other")

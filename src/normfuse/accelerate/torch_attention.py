@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import attention
-from normfuse.accelerate import swap
+from normfuse.accelerate import fusions, swap
 from normfuse.accelerate.swap import Finding, served
 
 
@@ -34,7 +34,9 @@ def _forward(
     is_causal: bool = False,
 ) -> Any:
     p = module.dropout if module.training else 0.0
-    if not all(map(served, (query, key, value))) or not query.ndim == key.ndim == value.ndim:
+    if not (fusions.block_pays(module, query) and served(key) and served(value)):
+        return NotImplemented
+    if not query.ndim == key.ndim == value.ndim:
         return NotImplemented
     if (need_weights and not attention.drops_slowly(query, p)) or query.ndim not in (2, 3):
         return NotImplemented

@@ -54,7 +54,7 @@ def _encode(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Any:
-    if not served(src) or _runs_natively(layer, src):
+    if not fusions.block_pays(layer, src) or _runs_natively(layer, src):
         return NotImplemented
     branches = [_attention(layer.self_attn, None, src_mask, src_key_padding_mask, is_causal)]
     return _run(layer, src, branches, (layer.dropout1, layer.dropout2), (layer.norm1, layer.norm2))
@@ -72,7 +72,7 @@ def _decode(
     tgt_is_causal: bool = False,
     memory_is_causal: bool = False,
 ) -> Any:
-    if not served(tgt):
+    if not fusions.block_pays(layer, tgt):
         return NotImplemented
     branches = [
         _attention(layer.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),

@@ -1,5 +1,6 @@
 """Timing. Contenders take turns over several rounds, so that drift falls on all of them alike."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -18,14 +19,7 @@ def wall(
 ) -> Rounds:
     """Wall time of back-to-back calls, host overhead included, in turns of `turn` seconds."""
 
-    def run(call: Callable[[], object], count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
-        return (time.perf_counter() - start) / count
-
+    run = functools.partial(_mean_seconds, device)
     counts = {name: int(turn / min(run(call, 1) for _ in range(3))) for name, call in calls.items()}
     rounds: Rounds = {name: [] for name in calls}
     for _ in range(11 if device.type == "cpu" else 5):  # a CPU's times vary more
@@ -37,6 +31,26 @@ def wall(
             rounds[name].append(run(call, max(1, counts[name])))
             time.sleep(idle)
     return rounds
+
+
+def steps(calls: Calls, device: torch.device, seconds: float) -> Rounds:
+    """Wall time of long calls, one a turn, for `seconds` each and at least five rounds."""
+    rounds: Rounds = {name: [] for name in calls}
+    order, first = list(calls), next(iter(rounds.values()))
+    while len(first) < 5 or (sum(first) < seconds and len(first) < 200):
+        for name in order:
+            rounds[name].append(_mean_seconds(device, calls[name], 1))
+        order.reverse()
+    return rounds
+
+
+def _mean_seconds(device: torch.device, call: Callable[[], object], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return (time.perf_counter() - start) / count
 
 
 def kernel(calls: Calls) -> Rounds:

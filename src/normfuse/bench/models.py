@@ -24,10 +24,12 @@ class Work(NamedTuple):
     unpad: bool = False
 
 
-def compare(name: str, work: Work, compile: bool = False) -> tuple[Report, Race]:
+def compare(
+    name: str, work: Work, compile: bool = False, seconds: float = 3
+) -> tuple[Report, Race]:
     """What `accelerate` changes; and the time, memory and output beside the stock model's."""
     stock, device = work.model.eval(), next(work.model.parameters()).device
-    models = {"stock": stock, OURS: accelerate(copy.deepcopy(stock), unpad=work.unpad)}
+    models = {"stock": stock, OURS: accelerate(_twin(stock), unpad=work.unpad)}
     # Forced, so that a norm that the kernels did not serve would raise.
     with torch.no_grad(), backends.use_backend(backends.NATIVE[device.type]):
         expected, got = (work.run(model).double() for model in models.values())
@@ -45,18 +47,23 @@ def compare(name: str, work: Work, compile: bool = False) -> tuple[Report, Race]
                 work.run(model)
             figures[f"{contender} MiB saved for backward"] = saved.total / _MIB
     if compile:
-        compiled = copy.deepcopy(stock)
+        compiled = _twin(stock)
         compiled.forward = torch.compile(compiled.forward)  # which `generate` calls too
         steps["compile"], start = _step(work, compiled), time.perf_counter()
         steps["compile"]()
         figures["compile warm-up seconds"] = time.perf_counter() - start
-    return report(models[OURS]), Race(name, clocks.wall(steps, device, 0.3), figures)
+    return report(models[OURS]), Race(name, clocks.steps(steps, device, seconds), figures)
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """A copy with the very same parameters, since their place in memory affects the time."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def _step(work: Work, model: nn.Module) -> Callable[[], object]:
     if not work.train:
         return torch.no_grad()(lambda: work.run(model))
-    # All of an update's work, at a rate that keeps the contenders' weights alike.
+    # All of an update's work, at a rate that leaves the shared weights as they are.
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
 
     def step() -> None:

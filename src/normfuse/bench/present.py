@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 from rich.table import Table
 from rich.text import Text
@@ -44,8 +44,8 @@ def race_table(race: Race) -> Table:
     rows = [(f"{name} time", f"{median(r) * 1e3:.2f} ms") for name, r in race.rounds.items()]
     for name in list(race.rounds)[1:]:
         ratios = race.speedups(name)
-        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        rows.append((f"{name} speed-up", f"{median(ratios):.2f}x ({spread})"))
+        low, middle, high = quantiles(ratios, method="inclusive")
+        rows.append((f"{name} speed-up", f"{middle:.2f}x (quartiles {low:.2f}-{high:.2f})"))
     rows += [(name, f"{n:.3g}" if n < 100 else f"{n:,.0f}") for name, n in race.figures.items()]
     return table(race.name, ("measure", "value"), rows)
 

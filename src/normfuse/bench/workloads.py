@@ -18,7 +18,7 @@ _SENTENCES = (
     "She repaired the old radio with parts from a broken clock.",
     "How long does bread dough need to rise in a cold kitchen?",
 )
-_NEW_TOKENS = 32
+_NEW_TOKENS = 16
 
 
 def pretrained(
@@ -117,4 +117,4 @@ WORKLOADS: dict[str, Callable[[torch.device], Work]] = {
 
 def race(name: str, device: torch.device, compile: bool) -> Race:
     torch.manual_seed(0)
-    return compare(name, WORKLOADS[name](device), compile)[1]
+    return compare(name, WORKLOADS[name](device), compile, seconds=20)[1]
