@@ -12,12 +12,13 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import normfuse
-from normfuse import accelerate, report, restore
+from normfuse import accelerate, report, restore, verify
+from normfuse.accelerate import norms, swap
 
 # An accelerated nn.LayerNorm(2, elementwise_affine=False), as the first release pickles it.
 STORED = base64.b64decode(
-    "gASVpQIAAAAAAACMGG5vcm1mdXNlLmFjY2VsZXJhdGUuc3dhcJSMB3JlYnVpbGSUk5SMHnRvcmNoLm5uLm1vZHVsZXMu"
-    "bm9ybWFsaXphdGlvbpSMCUxheWVyTm9ybZSTlIwKbGF5ZXJfbm9ybZSGlFKUfZQojAh0cmFpbmluZ5SIjAtfcGFyYW1l"
+    "gASVswIAAAAAAACMGG5vcm1mdXNlLmFjY2VsZXJhdGUuc3dhcJSMB3JlYnVpbGSUk5SMHnRvcmNoLm5uLm1vZHVsZXMu"
+    "bm9ybWFsaXphdGlvbpSMCUxheWVyTm9ybZSTlIwKdG9yY2hfbm9ybZSGlFKUfZQojAh0cmFpbmluZ5SIjAtfcGFyYW1l"
     "dGVyc5R9lCiMBndlaWdodJROjARiaWFzlE51jAhfYnVmZmVyc5R9lIwbX25vbl9wZXJzaXN0ZW50X2J1ZmZlcnNfc2V0"
     "lI+UjBNfYmFja3dhcmRfcHJlX2hvb2tzlIwLY29sbGVjdGlvbnOUjAtPcmRlcmVkRGljdJSTlClSlIwPX2JhY2t3YXJk"
     "X2hvb2tzlGgWKVKUjBZfaXNfZnVsbF9iYWNrd2FyZF9ob29rlE6MDl9mb3J3YXJkX2hvb2tzlGgWKVKUjBpfZm9yd2Fy"
@@ -25,7 +26,8 @@ STORED = base64.b64decode(
     "cmRfcHJlX2hvb2tzlGgWKVKUjB5fZm9yd2FyZF9wcmVfaG9va3Nfd2l0aF9rd2FyZ3OUaBYpUpSMEV9zdGF0ZV9kaWN0"
     "X2hvb2tzlGgWKVKUjBVfc3RhdGVfZGljdF9wcmVfaG9va3OUaBYpUpSMGl9sb2FkX3N0YXRlX2RpY3RfcHJlX2hvb2tz"
     "lGgWKVKUjBtfbG9hZF9zdGF0ZV9kaWN0X3Bvc3RfaG9va3OUaBYpUpSMCF9tb2R1bGVzlH2UjBBub3JtYWxpemVkX3No"
-    "YXBllEsChZSMA2Vwc5RHPuT4tYjjaPGMEmVsZW1lbnR3aXNlX2FmZmluZZSJjA5fbm9ybWZ1c2Vfa2luZJRoBnViLg=="
+    "YXBllEsChZSMA2Vwc5RHPuT4tYjjaPGMEmVsZW1lbnR3aXNlX2FmZmluZZSJjA9fbm9ybWZ1c2Vfa2luZHOUjApsYXll"
+    "cl9ub3JtlIWUdWIu"
 )
 
 
@@ -179,17 +181,48 @@ def test_the_report_gives_each_reason():
     assert not any(entry.applied for entry in report(accelerate(model, norms=False)))
     assert [(e.name, e.kind, e.applied, e.reason) for e in report(accelerate(model))] == [
         ("[red]a", "rms_norm", True, ""),
-        ("b", "norm", False, "Doubling is not exactly nn.LayerNorm or nn.RMSNorm"),
+        ("b", "norm", False, "its outputs match no LayerNorm or RMSNorm"),
         ("c", "layer_norm", False, "it is normfuse's own, and fused already"),
         ("d", "layer_norm", False, "its forward was replaced on the instance"),
         ("stack.0", "layer_norm", True, ""),
         ("stack.1", "layer_norm", True, ""),
     ]
     text = str(report(model))
-    assert "3 of 6 norms fused" in text and "[red]a" in text and "stack.*" in text
+    assert "3 of 6 fused" in text and "[red]a" in text and "stack.*" in text
 
 
-@pytest.mark.parametrize("function", [accelerate, report, restore])
+def test_a_failure_partway_changes_nothing(model, monkeypatch):
+    def apply(module, *arguments):
+        if module is model[3]:
+            raise MemoryError
+        return real(module, *arguments)
+
+    accelerate(model[0])
+    before, real = [(type(m), set(vars(m))) for m in model], swap.apply
+    monkeypatch.setattr(swap, "apply", apply)
+    with pytest.raises(MemoryError):
+        accelerate(model)
+    assert [(type(m), set(vars(m))) for m in model] == before
+
+
+def test_verify_leaves_the_model_and_names_what_differs(model, x, monkeypatch):
+    assert verify(model, x)[2:] == (1, 4)
+    assert model.training and type(model[0]) is nn.LayerNorm and model[1].weight.grad is None
+    monkeypatch.setattr(norms, "rms_norm", lambda *a: 1.01 * normfuse.rms_norm(*a) + 0.01 * x)
+    with pytest.raises(AssertionError, match="verify: output differs by"):
+        verify(accelerate(model), x)
+    assert all(entry.applied for entry in report(model))
+
+
+def test_every_kind_of_block_survives_a_pickle(at_any_size, calls):
+    layer = nn.TransformerDecoderLayer(16, 2, 32, 1e-12, "gelu")
+    mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+    twins, x = saved_and_loaded(accelerate(nn.ModuleList([layer, mlp]))), torch.randn(3, 2, 16)
+    assert_close(twins[1](twins[0](x, x)), restore(mlp)(restore(layer)(x, x)))
+    assert calls == {"forward": 3, "activation": 4}
+
+
+@pytest.mark.parametrize("function", [accelerate, report, restore, verify])
 def test_something_that_is_no_model(function):
     with pytest.raises(TypeError, match=r"model is dict, expected a torch\.nn\.Module"):
         function({})
@@ -202,10 +235,12 @@ def test_compilers_take_an_accelerated_model(model, x, calls):
     assert_close(
         torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")(x), expected
     )
-    assert calls["forward"] == 3
     assert_close(torch.export.export(model, (x + 1,)).module()(x), expected)
-    assert_close(torch.fx.symbolic_trace(model)(x), expected)
     assert_close(torch.jit.script(model)(x), expected)
+    assert_close(torch.func.vmap(model)(x), expected)
+    assert not calls  # each of them sees the original forward
+    assert_close(torch.fx.symbolic_trace(model)(x), expected)
+    assert calls["forward"] == 3
 
 
 def test_a_model_built_on_meta(model, x, calls):

@@ -1,9 +1,11 @@
 """The command, run as a user would."""
 
+import contextlib
 import json
 import re
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,10 +14,10 @@ from typer.testing import CliRunner
 
 from normfuse import functional
 from normfuse.backends import cpu
-from normfuse.bench import grids, peers, worker
+from normfuse.bench import clocks, grids, models, peers, worker, workloads
 from normfuse.bench.results import Measurement, Results
 from normfuse.check.cases import CASES
-from normfuse.cli import app, check
+from normfuse.cli import app, bench, check
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -29,6 +31,12 @@ def normfuse(*arguments, status=0):
 
 def largest_difference(output):
     return float(re.search(r"largest output difference +(\S+)", output)[1])
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    steps = clocks.steps
+    monkeypatch.setattr(clocks, "steps", lambda calls, device, seconds: steps(calls, device, 0))
 
 
 def test_info(fresh_backends, monkeypatch):
@@ -126,6 +134,9 @@ def test_results_of_the_first_format_open(tmp_path):
         (["bench", "--output", ROOT / "Makefile/r.json"], "cannot write"),
         (["bench", "--load", ROOT / "Makefile"], "is not a results file"),
         (["bench", "--load", "absent.json"], "No such file"),
+        (["bench", "kernels"], "the suite is 'kernels', expected one of norms"),
+        (["bench", "models", "--op", "rms_norm"], "--op is for `normfuse bench norms`"),
+        (["try", "x", "--dtype", "int8"], "--dtype is 'int8'"),
         (["check", "--device", "tpu"], "--device is 'tpu', expected one of cpu"),
         (["try", "./no/such/folder"], "cannot load './no/such/folder'"),
         (["try", ROOT / "csrc"], "cannot load"),
@@ -138,22 +149,69 @@ def test_bad_input_gets_one_line(arguments, message):
 
 
 @pytest.mark.hub
-def test_try_on_a_pretrained_model(calls):
+def test_try_on_a_pretrained_model(calls, brief):
     output = normfuse("try", "sentence-transformers/all-MiniLM-L6-v2")
-    assert "13 of 13 norms fused" in output
+    assert "43 of 49 fused" in output and "stock peak MiB" in output
     assert largest_difference(output) < 2e-4
     assert calls["forward"] > 0 and calls["forward"] % 13 == 0
 
 
-def test_the_example(capsys, calls):
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", "--train", "--unpad", "--dtype", "bfloat16"),
+        ("distilbert/distilgpt2",),
+        ("google-t5/t5-small", "--device", "cpu"),
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_try_on_other_kinds(arguments, calls, brief):
+    output = normfuse("try", *arguments)
+    assert largest_difference(output) < (0.2 if "bfloat16" in arguments else 1e-3)
+    assert ("saved for backward" in output) == ("--train" in arguments) == bool(calls["backward"])
+
+
+def test_try_on_a_folder_with_a_vision_model(tmp_path, calls, brief):
+    import transformers
+
+    sizes = {"hidden_size": 24, "intermediate_size": 48, "image_size": 32}
+    transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(tmp_path)
+    assert largest_difference(normfuse("try", tmp_path)) < 1e-5 and calls["forward"]
+
+
+def test_the_model_suite(tmp_path, monkeypatch, brief):
+    @contextlib.contextmanager
+    def here(*_):
+        yield [ThreadPoolExecutor(1)]
+
+    layer, x = torch.nn.TransformerEncoderLayer(64, 2, 256), torch.randn(32, 4, 64)
+    small = {"small": lambda device: models.Work(layer, lambda model: model(x), train=True)}
+    small["absent"] = lambda device: workloads.pretrained(str(tmp_path / "absent"))
+    monkeypatch.setattr(workloads, "WORKLOADS", small)
+    monkeypatch.setattr(bench, "workers", here)
+    normfuse("bench", "models", "--quick", "--output", tmp_path / "r.json")
+    (race,) = Results.load(tmp_path / "r.json").races
+    assert race.figures["normfuse peak MiB"] < race.figures["stock peak MiB"]
+    output = normfuse("bench", "--load", tmp_path / "r.json")
+    assert "normfuse speed-up" in output and "skipped absent" in output
+
+
+def test_the_example(capsys, calls, brief):
     runpy.run_path(str(ROOT / "examples/transformer.py"), run_name="__main__")
     output = capsys.readouterr().out
-    assert "17 of 17 norms fused" in output and largest_difference(output) < 1e-5
+    assert "21 of 21 fused" in output and largest_difference(output) < 1e-5
     assert calls["forward"] >= 17
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "docs/api.md"], ids=lambda path: path.name
+    "page",
+    [
+        page
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        if "```python" in page.read_text()
+    ],
+    ids=lambda path: path.name,
 )
 def test_code_in_the_docs_runs(page, calls):
     namespace = {}

@@ -33,7 +33,12 @@ _sources = WeakIdKeyDictionary()
 
 
 def activate(input: Tensor, bias: Tensor | None, function: str, dropout_p: float) -> Tensor:
-    """`input` is an eager, plain tensor of a kernel's dtype, and `bias` fits its rows."""
+    """`input` is an eager, plain tensor of a kernel's dtype."""
+    if bias is not None and (bias.shape != input.shape[-1:] or bias.device != input.device):
+        raise ValueError(
+            f"normfuse: bias has shape {tuple(bias.shape)} on {bias.device}, "
+            f"expected {tuple(input.shape[-1:])} on {input.device}"
+        )
     spec = ActivationSpec(function, input.shape[-1], dropout_p, input.dtype)
     watched = "it runs under a tracer, a mode or a function transform" if observed() else None
     backend = backends.choose(input.device, watched)

@@ -149,10 +149,11 @@ class Memo(Generic[Found]):
     def _look(
         self, module: nn.Module, call: Hashable, paths: Iterable[str]
     ) -> tuple[Hashable, dict[str, Any]]:
-        key, values = [call], {}
+        key: list[Hashable] = [call]
+        values: dict[str, Any] = {}
         for path in paths:
             if "." in path:
-                value = functools.reduce(_step, path.split("."), module)
+                value: Any = functools.reduce(_step, path.split("."), module)
             else:
                 value = attribute(module, path, _ABSENT)
             values[path] = value
@@ -165,6 +166,8 @@ class Memo(Generic[Found]):
             return value.shape, value.dtype
         if isinstance(value, nn.Module):
             return nn.Module
+        if isinstance(value, Tensor):
+            return kind, value.shape, value.dtype
         if kind is bool or kind is int:
             return kind, value
         if kind is types.MethodType:

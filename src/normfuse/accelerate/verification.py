@@ -54,7 +54,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     allowed = max(torch.finfo(t).eps * _ROUNDINGS.get(t.itemsize, 1000) for t in dtypes)
     errors = (
         _worst("output", fused[0], stock[0], allowed),
-        _worst("the gradient of", fused[1], stock[1], allowed * _GRADIENT_FACTOR),
+        _worst("the gradient of ", fused[1], stock[1], allowed * _GRADIENT_FACTOR),
     )
     return Verification(*errors, len(stock[0]), len(stock[1]))
 
@@ -109,7 +109,7 @@ def _worst(
                 error = difference and difference / max(size(expected), floor, math.ulp(0))
         if error > allowed:
             raise AssertionError(
-                f"verify: {what} {name} differs by {error:.1e}, expected at most {allowed:.1e}"
+                f"verify: {what}{name} differs by {error:.1e}, expected at most {allowed:.1e}"
             )
         worst = max(worst, error)
     return worst
