@@ -34,20 +34,28 @@ class BackwardKernel {
     const bool carries = end - begin > kTilesPerCarry * tile_rows;
     if (carries) each_sum([&](Index at) NORMFUSE_LAMBDA { put(partials + at, Pack{}); });
 
-    const bool needs_dh = call.dinput.data || call.dresidual.data || call.sums[kInputBiasSum].data;
+    const Phase phase = call.options.phase;
+    const bool needs_dh = call.dinput.data || call.dresidual.data ||
+                          call.sums[kInputBiasSum].data || phase == Phase::measure;
     // Usually input and residual share one gradient, or else a post-norm block has dropout.
-    const bool usual = call.dinput.data && call.options.rounding == Type::float32 &&
-                       (call.seed ? keeps_n && call.dresidual.data : !call.dresidual.data);
+    const bool usual = phase == Phase::measure ||
+                       (call.dinput.data && call.options.rounding == Type::float32 &&
+                        (call.seed ? keeps_n && call.dresidual.data : !call.dresidual.data));
     Gradients tile;
     Index tiles = 0;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
       const bool shifted = tile.load(call.stats, call.rows, center && !keeps_n);
-      S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream,
-                   [&](auto form) NORMFUSE_LAMBDA {
-                     if (needs_dh) take_means<typename decltype(form)::Reading>(call, tile);
-                     differentiate<decltype(form)>(call, tile, needs_dh, tiles == 0,
-                                                   carries ? pending : partials);
-                   });
+      for (int r = 0; call.seed && r < tile.count; ++r) {
+        tile.masks[r] = RowMask::of(call.seed, tile.first + r);
+      }
+      const auto passes = [&](auto form) NORMFUSE_LAMBDA {
+        using Form = decltype(form);
+        if (needs_dh && phase != Phase::apply) take_means<typename Form::Reading>(call, tile);
+        if (phase != Phase::whole) exchange_means(call, tile);
+        if (phase == Phase::measure) return;
+        differentiate<Form>(call, tile, needs_dh, tiles == 0, carries ? pending : partials);
+      };
+      S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream, passes);
       ++tiles;
       if (!carries || (tiles % kTilesPerCarry != 0 && tile.first + tile.count < end)) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA { carry(partials + at, pending + at); });
@@ -89,11 +97,23 @@ class BackwardKernel {
         dot = fma(g, normalized(S::load(kept, column, extent)), dot);
       };
       tile.template set_sums<center>(r, sum_row(width, step));
-      if (call.seed) tile.masks[r] = RowMask::of(call.seed, first + r);
     }
     for (int r = 0; r < tile.count; r += kLanes) {
       if (center) write((char*)(tile.mean_g + r), sum_each(tile.totals + r) / float(width));
       write((char*)(tile.minus_mean_gn + r), sum_each(tile.products + r) / -float(width));
+    }
+  }
+
+  // Measuring hands the means of this part of each row over, and applying takes the whole row's.
+  static NORMFUSE_PASS void exchange_means(const Backward& call, Gradients& tile) {
+    float* mean_g = call.stats + kMeanG * call.rows + tile.first;
+    float* mean_gn = call.stats + kMeanGN * call.rows + tile.first;
+    for (int r = 0; r < tile.count; ++r) {
+      if (call.options.phase == Phase::measure) {
+        mean_g[r] = center ? tile.mean_g[r] : 0, mean_gn[r] = -tile.minus_mean_gn[r];
+      } else {
+        tile.mean_g[r] = mean_g[r], tile.minus_mean_gn[r] = -mean_gn[r];
+      }
     }
   }
 

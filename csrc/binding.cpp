@@ -99,6 +99,7 @@ class Operand {
 };
 
 Index stats_size(const Options& options, Index rows) {
+  if (options.phase != Phase::whole) return kPlanes * rows;
   return (options.center && !options.keeps_n ? 3 : 1) * rows;
 }
 
@@ -117,9 +118,10 @@ void forward(const Kernels& kernels, const Options& options, ffi::PackedArgs arg
   call.weight = Operand(args[4], "weight").columns(width);
   call.bias = Operand(args[5], "bias").columns(width);
   call.seed = Operand(args[6], "seed").array<std::uint32_t>(2, kDLInt);
-  call.y = y.rows(rows, options);
+  if (options.phase != Phase::measure) call.y = y.rows(rows, options);
   call.kept = Operand(args[8], "kept").rows(rows, options);
   call.stats = Operand(args[9], "stats").array<float>(stats_size(options, rows), kDLFloat);
+  require(call.stats || options.phase == Phase::whole || rows == 0, "stats", "be a tensor");
   run(kernels, call, args[0].cast<int>());
 }
 
@@ -143,7 +145,8 @@ void backward(const Kernels& kernels, const Options& options, ffi::PackedArgs ar
   call.sums[kInputBiasSum] = Operand(args[9], "dinput_bias").columns(width, true);
   call.sums[kWeightSum] = Operand(args[10], "dweight").columns(width, true);
   call.sums[kBiasSum] = Operand(args[11], "dbias").columns(width, true);
-  require(call.stats || !options.keeps_n || rows == 0, "stats", "be a tensor");
+  const bool remeasurable = !options.keeps_n && options.phase == Phase::whole;
+  require(call.stats || remeasurable || rows == 0, "stats", "be a tensor");
   run(kernels, call, args[0].cast<int>());
 }
 
@@ -177,10 +180,11 @@ const Kernels* kernels_for(const ffi::String& isa, const Options& options) {
 template <auto direction>
 ffi::Function bind(ffi::String isa, Index width, ffi::String storage, ffi::String rounding,
                    bool center, bool keeps_n, double eps, double alpha, double weight_offset,
-                   int threshold, double scale) {
+                   int threshold, double scale, int phase) {
+  require(0 <= phase && phase <= int(Phase::apply), "phase", "be a known one");
   const Options options{width,     type_named(storage), type_named(rounding), center,
                         keeps_n,   float(eps),          float(alpha),         float(weight_offset),
-                        threshold, float(scale)};
+                        threshold, float(scale),        Phase(phase)};
   const Kernels* kernels = kernels_for(isa, options);
   return ffi::Function::FromPacked(
       [=](ffi::PackedArgs args, ffi::Any*) { direction(*kernels, options, args); });

@@ -15,6 +15,10 @@ constexpr Index kPadding = 32;
 // A tile has at most this many rows, and at least one.
 constexpr Index kMostTileRows = 32;
 
+// Which part of a call to run, and the planes of its statistics: see normfuse/backends/plan.py.
+enum class Phase { whole, measure, apply };
+enum Plane { kRstd, kShift, kOffset, kMeanG, kMeanGN, kPlanes };
+
 // The compiled form of a Spec.
 struct Options {
   Index width;
@@ -25,6 +29,7 @@ struct Options {
   float eps, alpha, weight_offset;
   std::int32_t threshold;  // of dropout, as in normfuse/dropout.py
   float scale;
+  Phase phase;
 };
 
 // A tensor of the input's shape. Null data means that it is absent.
@@ -63,7 +68,7 @@ struct Backward {
   Columns weight;
   Columns sums[kSums];  // the parameters' gradients
   const std::uint32_t* seed;
-  const float* stats;  // if absent, a plain norm's are worked out again
+  float* stats;  // if absent, a plain norm's are worked out again
 };
 
 enum class Function { identity, relu, gelu, gelu_tanh };

@@ -35,13 +35,18 @@ class ForwardKernel {
         S::with_form(usual, parameter, {}, streams, [&](auto form) NORMFUSE_LAMBDA {
           measure<decltype(form)>(call, tile, scratch);
         });
-      } else {
+      } else if (options.phase != Phase::apply) {
         measure<AnyForm>(call, tile, scratch);
       }
 
       bool shifted = false;
-      for (int r = 0; r < tile.count; r += kLanes) shifted |= take_stats(call, tile, r, scratch);
-      if (call.stats) tile.save(call.stats, call.rows, center && !options.keeps_n);
+      if (options.phase == Phase::apply) {
+        shifted = tile.load(call.stats, call.rows, center);
+      } else {
+        for (int r = 0; r < tile.count; r += kLanes) shifted |= take_stats(call, tile, r, scratch);
+        const bool means = center && (!options.keeps_n || options.phase == Phase::measure);
+        if (call.stats) tile.save(call.stats, call.rows, means);
+      }
       if (!call.y.data) continue;
 
       const bool usual = !shifted && options.rounding == Type::float32;
@@ -128,10 +133,10 @@ class ForwardKernel {
       }
       take_moments();
     }
-    const Vec rstd = 1 / sqrt((variance > 0 ? variance : Vec{}) + call.options.eps);
+    Vec rstd = 1 / sqrt((variance > 0 ? variance : Vec{}) + call.options.eps);
     // An infinite variance would give zeros, and hide the overflow.
-    tile.set_stats(r, variance < __builtin_inff() ? rstd : splat(__builtin_nanf("")), shift,
-                   offset);
+    rstd = variance < __builtin_inff() ? rstd : splat(__builtin_nanf(""));
+    tile.set_stats(r, call.options.phase == Phase::measure ? variance : rstd, shift, offset);
     return shifted;
   }
 

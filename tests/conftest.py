@@ -105,8 +105,8 @@ def calls(monkeypatch, fresh_backends):
 
         return wrapper
 
-    def plan(spec, device):
-        made = cpu.CpuPlan(spec, device)
+    def plan(*call):
+        made = cpu.CpuPlan(*call)
         made.forward_kernel = counted("forward", made.forward_kernel)
         made.backward_kernel = counted("backward", made.backward_kernel)
         return made

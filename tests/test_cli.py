@@ -78,6 +78,18 @@ def test_bench_writes_results_that_load(tmp_path):
     )
 
 
+def test_the_sharded_suite(tmp_path):
+    normfuse("bench", "sharded", "--quick", "--output", tmp_path / "r.json")
+    forward, training = (race.figures for race in Results.load(tmp_path / "r.json").races)
+    assert forward["gather bytes sent a rank"] == 64 * 128 * 4
+    assert training["normfuse bytes sent a rank"] == 4 * (5 * 64 + 1)
+
+
+def test_the_adapter_suite(tmp_path, calls):
+    assert "added µs" in normfuse("bench", "adapters", "--output", tmp_path / "r.json")
+    assert calls["forward"] > 100
+
+
 def test_bench_names_a_missing_peer(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     cell = ("--op", "rms_norm", "--dtype", "float16", "--shape", "4x32")

@@ -84,6 +84,15 @@ def test_activations(target):
         assert [(r["loads"], r["stores"]) for r in reports[:2]] == [([128], [128])] * 2
 
 
+def test_the_width_sharded_phases():
+    reports = reports_for(
+        "sm_90", ["sharded:dropout:bfloat16:1024", "sharded:rms_norm:float32:40000"]
+    )
+    kernels = ["forward"] * 4 + ["row_means", "backward", "finish"]
+    assert [report["kernel"] for report in reports] == kernels * 2
+    assert not any(report["spilled"] or report["float64"] for report in reports)
+
+
 def test_the_table_of_cases_compiles():
     """The interpreter accepts code that the compiler does not."""
     groups = ("widths", "strides", "mixed", "options", "gradients")

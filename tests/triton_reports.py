@@ -3,29 +3,33 @@
     python tests/triton_reports.py sm_90 layer_norm:bfloat16:4096 ...
 
 A cell is OPERATION:DTYPE:WIDTH with an operation of the benchmark or an activation, or else an
-index into the table of cases.
+index into the table of cases. sharded: before a cell gives the width-sharded kernels.
 This is a process of its own, because Triton decides between compiling and interpreting at import.
 """
 
+import functools
 import json
 import re
 import subprocess
 import sys
 import tempfile
 from inspect import getsourcelines
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import normfuse
-from normfuse import backends
+from normfuse import backends, dispatch, dropout
 from normfuse.activation import activate
 from normfuse.backends.triton import tiles
 from normfuse.backends.triton.launcher import Launcher
 from normfuse.backends.triton.tuning import Gpu
 from normfuse.bench.grids import Cell
 from normfuse.check.cases import CASES
+from normfuse.dispatch import validated
+from normfuse.distributed.width import norm as sharded_norm
 from normfuse.spec import ACTIVATIONS
 
 TARGETS = {
@@ -115,7 +119,20 @@ def compile_activation(function, dtype, rows, width):
     return list(compiled)
 
 
+def compile_sharded(operation, dtype, width):
+    """Both phases of both directions, as the only rank."""
+    shard = dispatch.Shard(dropout.draw_seed, functools.partial(sharded_norm, group=None))
+    with (
+        mock.patch.multiple(torch.distributed, all_gather=mock.DEFAULT, all_reduce=mock.DEFAULT),
+        mock.patch.object(dispatch, "validated", lambda *a: validated(*a[:3], shard=shard)),
+    ):
+        dispatch.forget()
+        return compile_case(Cell(operation, dtype, 4, int(width)).case())
+
+
 def reports(cell):
+    if cell.startswith("sharded:"):
+        return [describe(*each) for each in compile_sharded(*cell.split(":")[1:])]
     if cell.isdigit():
         return [describe(*each) for each in compile_case(CASES[int(cell)])]
     operation, dtype, width = cell.split(":")

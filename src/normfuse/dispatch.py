@@ -1,9 +1,10 @@
 """The route from a public function to a kernel, a registered operator or the reference."""
 
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -15,13 +16,22 @@ from normfuse.autograd import fused_norm
 from normfuse.backends import forced
 from normfuse.backends.plan import MISFITS, Plan
 from normfuse.spec import KERNEL_DTYPES, OPERAND_NAMES, Operands, Request, Spec, resolve
-from normfuse.torch_private import any_autocast, has_storage, observed, transformed
+from normfuse.torch_private import any_autocast, has_storage, observed, recorded, transformed
 
 # Validating a call takes longer than normalising a row. So a call that went straight to a kernel
 # is remembered by its options and types. Shapes, devices and storage are left to the plan, which
 # checks them before it writes; the CPU's does so in C++, for free.
 _seen: dict[object, Plan] = {}
 _MOST_SEEN = 4096
+BROADCAST_DROPOUT = "input is broadcast after its dropout"
+
+
+class Shard(NamedTuple):
+    """What differs for a call on one rank's part of larger tensors."""
+
+    draw_seed: Callable[[torch.device], Tensor]
+    # Where rows are split, this runs the call. It takes the back end, spec, operands and seed.
+    norm: Callable[[str, Spec, Operands, Tensor | None], tuple[Tensor, Tensor | None]] | None
 
 
 def norm(
@@ -71,7 +81,7 @@ def norm(
                 return y if h is None else (y, h)
             except MISFITS:
                 pass  # an operand does not fit the plan: the whole route will say how, or serve it
-    return _validated(request, (input, residual, input_bias, weight, bias), out, key)
+    return validated(request, (input, residual, input_bias, weight, bias), out, key)
 
 
 def forget() -> None:
@@ -80,7 +90,13 @@ def forget() -> None:
     shortcut.forget()
 
 
-def _validated(fields: tuple[Any, ...], operands: Operands, out: Tensor | None, key: object) -> Any:
+def validated(
+    fields: tuple[Any, ...],
+    operands: Operands,
+    out: Tensor | None,
+    key: object = None,
+    shard: Shard | None = None,
+) -> Any:
     """The whole route: validate, bring the call to one normalised dimension, run, and fill out."""
     request = Request(*fields)
     for operand in (*operands, out):
@@ -88,13 +104,22 @@ def _validated(fields: tuple[Any, ...], operands: Operands, out: Tensor | None, 
             return _record(operand, request, operands, out)
     if _is_ragged(operands[0]):
         return _each_sample(request, operands, out)
-    spec, dims = resolve(request, *operands, out)
     tensors = [tensor for tensor in (*operands, out) if tensor is not None]
+    if not (is_dynamo_compiling() or recorded()) and _has_dtensor(tensors):
+        handler = importlib.import_module("normfuse.distributed.dtensor")
+        if (result := handler.run(request, operands, out)) is not NotImplemented:
+            return result
+    spec, dims = resolve(request, *operands, out)
     train = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     watcher = _watcher(tensors)
     eager = watcher is None and not is_dynamo_compiling()
     shape, device = operands[0].shape, operands[0].device
-    backend = backends.choose(device, watcher or _uncovered(spec, operands))
+    across = shard and shard.norm
+    if across and is_dynamo_compiling():
+        watcher = "its ranks' collectives are being compiled"
+    # A rank with no columns has to take the route that the others take.
+    obstacle = uncovered(spec._replace(width=1) if across else spec, operands)
+    backend = backends.choose(device, watcher or obstacle)
 
     given = operands
     if out is not None:
@@ -105,18 +130,23 @@ def _validated(fields: tuple[Any, ...], operands: Operands, out: Tensor | None, 
     if dims > 1:
         operands = _map(operands, lambda tensor: tensor.flatten(-dims))
     seed = None
-    if spec.dropout_p > 0 and watcher is None and (eager or backend != "reference"):
+    if spec.dropout_p > 0 and shard:
+        seed = shard.draw_seed(device)
+    elif spec.dropout_p > 0 and watcher is None and (eager or backend != "reference"):
         seed = dropout.draw_seed(device)
 
-    if backend == "reference":
+    if across:
+        operands = operands if backend == "reference" else _prepared(operands)
+        y, h = across(backend, spec, operands, seed)
+    elif backend == "reference":
         y, h = reference.forward(spec, *operands, seed)
     elif not eager:
         operator = operators.forward if train else operators.infer
-        results = operator(*_broadcast(operands), seed, backend, *spec)
+        results = operator(*broadcast(operands), seed, backend, *spec)
         y, h = results[0], results[1] if spec.return_sum else None
     else:
         plan = backends.plan(backend, spec, device)
-        operands = _map(_broadcast(operands), Tensor.resolve_neg)
+        operands = _prepared(operands)
         if key is not None and _repeatable(request, given, operands):
             if len(_seen) >= _MOST_SEEN:
                 forget()
@@ -151,7 +181,7 @@ def _watcher(tensors: list[Tensor]) -> str | None:
     return "it runs under a tracer, a mode or a function transform" if watched else None
 
 
-def _uncovered(spec: Spec, operands: Operands) -> str | None:
+def uncovered(spec: Spec, operands: Operands) -> str | None:
     """What the kernels do not cover in this call, if anything."""
     input, residual = operands[:2]
     for dtype in spec.dtypes:
@@ -161,7 +191,7 @@ def _uncovered(spec: Spec, operands: Operands) -> str | None:
         return "its rows have no elements"
     if residual is not None and spec.dropout_p > 0:
         if input.shape != torch.broadcast_shapes(input.shape, residual.shape):
-            return "input is broadcast after its dropout"
+            return BROADCAST_DROPOUT
     return None
 
 
@@ -171,12 +201,16 @@ def _repeatable(request: Request, given: Operands, prepared: Operands) -> bool:
     return not changeable and all(a is b for a, b in zip(given, prepared, strict=True))
 
 
-def _broadcast(operands: Operands) -> Operands:
+def broadcast(operands: Operands) -> Operands:
     input, residual = operands[:2]
     if residual is None or residual.shape == input.shape:
         return operands
     input, residual = torch.broadcast_tensors(input, residual)
     return (input, residual, *operands[2:])
+
+
+def _prepared(operands: Operands) -> Operands:
+    return _map(broadcast(operands), Tensor.resolve_neg)
 
 
 def _map(operands: Operands, function: Callable[[Tensor], Tensor]) -> Operands:
@@ -192,6 +226,11 @@ def _record(proxy: torch.fx.Proxy, request: Request, operands: Operands, out: Te
     arguments = {name: given[name] for name in inspect.signature(function).parameters}
     result: Any = proxy.tracer.create_proxy("call_function", function, (), arguments)
     return (result[0], result[1]) if request.return_sum else result
+
+
+def _has_dtensor(tensors: list[Tensor]) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and then there are none
+    return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
 
 
 def _is_ragged(input: object) -> bool:

@@ -9,7 +9,7 @@ The symbols are those of docs/mathematics.md and of both sets of kernels.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -28,8 +28,12 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     seed: Tensor | None,
+    normalize: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return y, and h if it was asked for. Without a seed, dropout is torch's own."""
+    """Return y, and h if it was asked for. Without a seed, dropout is torch's own.
+
+    `normalize` takes h to n where h is only a part of each row.
+    """
     wide = spec.compute_dtype
     h = input.to(wide)
     if input_bias is not None:
@@ -43,7 +47,7 @@ def forward(
         returned = h.to(spec.sum_dtype).contiguous()
         h = _rounded(h, spec.sum_dtype)
 
-    y, _ = _normalize(spec, h)
+    y = normalize(h) if normalize else _normalize(spec, h)[0]
     if spec.round_before_weight:
         y = _rounded(y, spec.input_dtype)
     if weight is not None:
@@ -72,10 +76,9 @@ def backward(
     dweight = None
     if dy is not None:
         dy = dy.to(wide)
-        n, deviation = _normalize(spec, h.to(wide))
+        n, scale = _normalize(spec, h.to(wide))
         g = dy if weight is None else dy * (weight.to(wide) + spec.weight_offset)
-        centered = g - _mean(g) if spec.center else g
-        dh = dh + (centered - n * _mean(g * n)) / deviation
+        dh = dh + ((g - _mean(g) if spec.center else g) - n * _mean(g * n)) / scale
         dweight = dy * (_rounded(n, spec.input_dtype) if spec.round_before_weight else n)
     dinput = dh if seed is None else dh * dropout.factors(seed, h.shape, spec.dropout_p, wide)
 
@@ -121,17 +124,24 @@ def _dropped(x: Tensor, p: float, seed: Tensor | None) -> Tensor:
 
 def _normalize(spec: Spec, h: Tensor) -> tuple[Tensor, Tensor]:
     """Return n and sqrt(mean(c * c) + eps)."""
-    c = h
-    if spec.center:
-        # Measured from the first element, the mean of a constant row is exact. A large mean is
-        # rounded all the same, and the second subtraction removes what that leaves behind.
-        first = h[..., :1]
-        c = h - (first + _mean(h - first)).detach()
-        c = c - _mean(c)
-    variance = _mean(c * c)
+    c = centered(h)[0] if spec.center else h
+    scale = deviation(_mean(c * c), spec.eps)
+    return c / scale, scale
+
+
+def centered(h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return c, and the mean as two terms: c = h - shift - offset."""
+    # Measured from the first element, the mean of a constant row is exact. A large mean is rounded
+    # all the same, and the second subtraction removes what that leaves behind.
+    first = h[..., :1]
+    shift = (first + _mean(h - first)).detach()
+    offset = _mean(c := h - shift)
+    return c - offset, shift, offset
+
+
+def deviation(variance: Tensor, eps: float) -> Tensor:
     # An infinite variance would give zeros, and hide the overflow.
-    deviation = torch.sqrt(variance.masked_fill(variance == math.inf, math.nan) + spec.eps)
-    return c / deviation, deviation
+    return torch.sqrt(variance.masked_fill(variance == math.inf, math.nan) + eps)
 
 
 def _mean(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Every use of torch's private API, each with its reason. tests/test_tracing.py exercises them."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch._C import (
     _len_torch_function_stack,
 )
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
@@ -89,7 +91,7 @@ def is_hooked(module: nn.Module) -> bool:
 def attribute(module: nn.Module, name: str, default: object = None) -> Any:
     """`getattr`, which for a parameter or a child first spends a microsecond on failing."""
     state = module.__dict__
-    if name not in state:
+    if name not in state and not is_dynamo_compiling():
         if name in (found := state["_parameters"]) or name in (found := state["_modules"]):
             return found[name]
     return getattr(module, name, default)
@@ -109,6 +111,14 @@ def unhooked_copy(module: nn.Module) -> nn.Module:
 def child_names(module: nn.Module) -> tuple[str, ...]:
     """Unlike `named_children`, this lists a child that is there twice under both names."""
     return tuple(module._modules)
+
+
+def loading_strictly() -> bool:
+    """The `strict` of the `load_state_dict` under way, which tells every module that it is True."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module.load_state_dict.__code__:
+            return bool(frame.f_locals["strict"])
+    return True
 
 
 def version(tensor: Tensor) -> int:

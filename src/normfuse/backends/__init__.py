@@ -70,8 +70,8 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(name: str, spec: Spec, device: torch.device) -> Plan:
-    made: Plan = importlib.import_module(f"{__name__}.{name}").plan(spec, device)
+def plan(name: str, spec: Spec, device: torch.device, phase: str = "whole") -> Plan:
+    made: Plan = importlib.import_module(f"{__name__}.{name}").plan(spec, device, phase)
     return made
 
 

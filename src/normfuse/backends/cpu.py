@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from normfuse import dropout
-from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
+from normfuse.backends.plan import PHASES, ActivationKernel, Plan, UnavailableError
 from normfuse.spec import ACTIVATIONS, ActivationSpec, Spec
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
@@ -45,8 +45,8 @@ def describe(device: torch.device) -> str:
     return f"{library.isa}, {'OpenMP' if library.threaded else 'single-threaded build'}"
 
 
-def plan(spec: Spec, device: torch.device) -> Plan:
-    return CpuPlan(spec, device)
+def plan(spec: Spec, device: torch.device, phase: str) -> Plan:
+    return CpuPlan(spec, device, phase)
 
 
 def activation(spec: ActivationSpec, device: torch.device) -> ActivationKernel:
@@ -59,8 +59,8 @@ def activation(spec: ActivationSpec, device: torch.device) -> ActivationKernel:
 
 
 class CpuPlan(Plan):
-    def __init__(self, spec: Spec, device: torch.device) -> None:
-        super().__init__(spec, device)
+    def __init__(self, spec: Spec, device: torch.device, phase: str) -> None:
+        super().__init__(spec, device, phase)
         # For the shortcut, which allocates the parameters' gradients itself.
         self.parameter_dtypes = (spec.weight_dtype, spec.bias_dtype)
         self.weight_like, self.bias_like = (
@@ -74,6 +74,7 @@ class CpuPlan(Plan):
             *(library.isa, spec.width, storage, rounding, spec.center, self.keeps_n),
             *(spec.eps, spec.alpha, spec.weight_offset),
             *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
+            PHASES.index(phase),
         )
         self.forward_kernel = library.module.bind_forward(*options)
         self.backward_kernel = library.module.bind_backward(*options)

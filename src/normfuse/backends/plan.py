@@ -12,6 +12,12 @@ from normfuse.spec import Spec
 # What a plan, or torch on the way to it, raises for an operand that does not fit.
 MISFITS = (BufferError, IndexError, RuntimeError, TypeError, ValueError)
 
+# Where a row is split between devices, each direction runs as "measure" and then as "apply". Their
+# stats have five planes: rstd, shift, offset, mean(g) and mean(g * n). Forward's measure fills the
+# first three for its part of the row, with the variance in place of rstd, and backward's the last
+# two. Apply is given those of the whole row. In the order of csrc/call.h.
+PHASES = ("whole", "measure", "apply")
+
 # Takes input, bias, seed, dy, output and dbias; all but the bias are contiguous. Without dy it
 # fills output with dropout(f(input + bias)). With dy it fills it with the gradient of input.
 ActivationKernel = Callable[
@@ -38,12 +44,13 @@ class Plan(ABC):
     rounding n costs the same precision whatever the mean, and cannot overflow.
     """
 
-    def __init__(self, spec: Spec, device: torch.device) -> None:
+    def __init__(self, spec: Spec, device: torch.device, phase: str = "whole") -> None:
         self.spec = spec
+        self.phase = phase
         self.device = device
         self.keeps_n = keeps_n(spec)
         self.drops = spec.dropout_p > 0
-        self._planes = stats_planes(spec)
+        self._planes = stats_planes(spec) if phase == "whole" else 5
         self._out_dtype = None if spec.out_dtype == spec.input_dtype else spec.out_dtype
         self._return_sum = spec.return_sum
         self._operands = [(i, dtype) for i, dtype in enumerate(spec.operand_dtypes) if dtype]
@@ -82,7 +89,7 @@ class Plan(ABC):
             if train or self._return_sum:
                 dtype = self.spec.sum_dtype
                 kept = empty_like(y) if y.dtype is dtype and y.is_contiguous() else _empty(y, dtype)
-        if train:
+        if train or self.phase != "whole":
             rows = input.numel() // self.spec.width
             stats = self.floats.new_empty(self._planes, rows)
         self.launch_forward(input, residual, input_bias, weight, bias, seed, y, kept, stats)

@@ -33,11 +33,11 @@ def wall(
     return rounds
 
 
-def steps(calls: Calls, device: torch.device, seconds: float) -> Rounds:
-    """Wall time of long calls, one a turn, for `seconds` each and at least five rounds."""
+def steps(calls: Calls, device: torch.device, seconds: float, least: int = 5) -> Rounds:
+    """Wall time of long calls, one a turn, for `seconds` each and at least `least` rounds."""
     rounds: Rounds = {name: [] for name in calls}
     order, first = list(calls), next(iter(rounds.values()))
-    while len(first) < 5 or (sum(first) < seconds and len(first) < 200):
+    while len(first) < least or (sum(first) < seconds and len(first) < 200):
         for name in order:
             rounds[name].append(_mean_seconds(device, calls[name], 1))
         order.reverse()

@@ -41,7 +41,7 @@ def tables(results: Results) -> Iterator[Table | Text]:
 
 
 def race_table(race: Race) -> Table:
-    rows = [(f"{name} time", f"{median(r) * 1e3:.2f} ms") for name, r in race.rounds.items()]
+    rows = [(f"{name} time", _duration(median(r))) for name, r in race.rounds.items()]
     for name in list(race.rounds)[1:]:
         ratios = race.speedups(name)
         low, middle, high = quantiles(ratios, method="inclusive")
@@ -89,6 +89,10 @@ def _groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
             ]
             if group:
                 yield f"{'dropout, ' if drops else ''}{_MODES[mode]}, {clock} time", group
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
 def _row(m: Measurement) -> tuple[object, ...]:

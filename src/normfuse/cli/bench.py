@@ -9,21 +9,21 @@ import typer
 from rich.progress import Progress
 
 from normfuse import machine
-from normfuse.bench import grids, present, workloads
+from normfuse.bench import adapters, grids, present, sharded, workloads
 from normfuse.bench.peers import PEERS
 from normfuse.bench.results import Results
 from normfuse.bench.run import run, workers
 from normfuse.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
-_SUITES = ("norms", "models")
+_SUITES = ("norms", "models", "sharded", "adapters")
 
 
 def bench(
     suite: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUITES)}.")] = "norms",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     quick: Annotated[
-        bool, typer.Option("--quick", help="No torch.compile; for norms, two shapes and types.")
+        bool, typer.Option("--quick", help="Fewer and smaller shapes, and no torch.compile.")
     ] = False,
     op: Annotated[
         Names, typer.Option(help=f"Of {', '.join(grids.OPERATIONS)}. Repeatable.")
@@ -55,6 +55,8 @@ def bench(
     for option, given in filters.items():
         if given and suite != (owner := "models" if option == "--work" else "norms"):
             fail(f"{option} is for `normfuse bench {owner}`, and the suite is {suite}")
+    if suite == "sharded" and target.type == "cuda" and torch.cuda.device_count() < sharded.RANKS:
+        fail(f"the sharded suite needs {sharded.RANKS} GPUs")
     offered = [name for name, each in PEERS.items() if target.type in each.devices]
     operations, dtypes = among("--op", op, grids.OPERATIONS), among("--dtype", dtype, grids.DTYPES)
     cells = grids.grid(target, operations, dtypes, [_shape(text) for text in shape or ()], quick)
@@ -76,6 +78,17 @@ def bench(
         with progress() as bar:
             if suite == "models":
                 _models(results, works, target, not quick, warm_allocator, bar)
+            elif suite == "adapters":
+                results.machine["allocator"] = "default"
+                results.races += adapters.races(target)
+            elif suite == "sharded":
+                results.machine["threads"] = threads = max(
+                    1, torch.get_num_threads() // sharded.RANKS
+                )
+                with workers(sharded.RANKS, target, warm_allocator, threads) as pools:
+                    results.races += sharded.races(
+                        pools, target, [(64, 256)] if quick else sharded.SHAPES
+                    )
             else:
                 results.skipped |= {name: "not selected" for name in offered if name not in peers}
                 tasks = {n: bar.add_task(n, total=len(cells)) for n in ("compiling", "timing")}

@@ -31,11 +31,11 @@ def describe(device: torch.device) -> str:
     return f"Triton {version}, {'sm_' if target.backend == 'cuda' else ''}{target.arch}"
 
 
-def plan(spec: Spec, device: torch.device) -> Plan:
+def plan(spec: Spec, device: torch.device, phase: str) -> Plan:
     from normfuse.backends.triton.launch import TritonPlan
     from normfuse.backends.triton.tuning import Gpu
 
-    return TritonPlan(spec, device, Gpu.of(device))
+    return TritonPlan(spec, device, phase, Gpu.of(device))
 
 
 def activation(spec: ActivationSpec, device: torch.device) -> ActivationKernel:

@@ -7,7 +7,8 @@
 
 `backward` makes all of these in one sweep. Each program owns BLOCK columns, loops over tiles of
 ROWS rows, and writes one float32 partial of each sum; `finish` adds those in a fixed order. Where
-a row is wider than BLOCK, `row_means` runs first. An operand that is None is compiled out.
+a row is wider than BLOCK or split between devices, `row_means` runs first.
+An operand that is None is compiled out.
 """
 
 import triton
@@ -16,7 +17,10 @@ import triton.language as tl
 from normfuse.backends.triton import tiles
 
 
-@triton.jit(do_not_specialize=["rows", "dy_pitch", "dh_pitch", "kept_pitch", "threshold"])
+@triton.jit(
+    do_not_specialize=["rows", "dy_pitch", "dh_pitch", "kept_pitch", "threshold"],
+    do_not_specialize_on_alignment=["means"],
+)
 def backward(
     dy, dh, kept, stats, weight, seed, means, dinput, dresidual, partials,
     rows: tl.int64, dy_pitch: tl.int64, dh_pitch: tl.int64, kept_pitch: tl.int64,
@@ -37,7 +41,7 @@ def backward(
         row = first + tl.arange(0, ROWS)
         live = row < rows
         mask = tiles.inside(live, column, WIDTH)
-        rstd, shift, offset = _load_stats(stats, row, rows, CENTER, KEEPS_N)
+        rstd, shift, offset = tiles.load_stats(stats, row, rows, CENTER and not KEEPS_N)
         n = _load_n(kept, row * kept_pitch * UNIT, column, mask, rstd, shift, offset, KEEPS_N)
         grad = tiles.load(dy, row * dy_pitch * UNIT, column, mask)
         if DWEIGHT:
@@ -46,7 +50,7 @@ def backward(
             dbias += grad
         if dinput is not None or dresidual is not None or DINPUT_BIAS:
             g = _weighted(grad, weight, weight_offset, column, WIDTH)
-            if CHUNKS == 1:
+            if means is None:
                 mean_g, mean_gn = _means(g, g * n, WIDTH, CENTER)
             else:
                 mean_g = tl.load(means + row, live, other=0.0)
@@ -74,7 +78,9 @@ def backward(
         tiles.store_partial(partials, program, column, dbias, WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows", "dy_pitch", "kept_pitch"])
+@triton.jit(
+    do_not_specialize=["rows", "dy_pitch", "kept_pitch"], do_not_specialize_on_alignment=["means"]
+)
 def row_means(
     dy, kept, stats, weight, means, rows: tl.int64, dy_pitch: tl.int64, kept_pitch: tl.int64,
     weight_offset,
@@ -84,7 +90,7 @@ def row_means(
     """mean(g) and mean(g * n) of one wide row."""
     # Backwards, so that the rows which `backward` reads first are still cached.
     row = rows - 1 - tl.program_id(0) + tl.zeros((1,), tl.int64)
-    rstd, shift, offset = _load_stats(stats, row, rows, CENTER, KEEPS_N)
+    rstd, shift, offset = tiles.load_stats(stats, row, rows, CENTER and not KEEPS_N)
     total = tl.zeros((1, BLOCK), tl.float32)
     dot = total
     for chunk in range((WIDTH + BLOCK - 1) // BLOCK):
@@ -119,18 +125,6 @@ def finish(
     _store_sum(first, which == 0, column, result, WIDTH)
     _store_sum(second, which == 1, column, result, WIDTH)
     _store_sum(third, which == 2, column, result, WIDTH)
-
-
-@triton.jit
-def _load_stats(stats, row, rows, CENTER: tl.constexpr, KEEPS_N: tl.constexpr):
-    live = row < rows
-    rstd = tl.load(stats + row, live, other=0.0)
-    shift = tl.zeros_like(rstd)
-    offset = shift
-    if CENTER and not KEEPS_N:
-        shift = tl.load(stats + rows + row, live, other=0.0)
-        offset = tl.load(stats + 2 * rows + row, live, other=0.0)
-    return rstd, shift, offset
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def forward(
     rows: tl.int64, input_pitch: tl.int64, residual_pitch: tl.int64, y_pitch: tl.int64,
     eps, alpha, weight_offset, threshold, scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, N: tl.constexpr,
+    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, N: tl.constexpr, PHASE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows
@@ -37,16 +37,15 @@ def forward(
     if WIDTH <= BLOCK:
         mask = tiles.inside(live, lane, WIDTH)
         h = _sum(input, residual, input_bias, seed, source, lane, mask, WIDTH, SUM, "")
+
+    if PHASE == "apply":
+        rstd, shift, offset = tiles.load_stats(stats, row, rows, CENTER)
+    elif WIDTH <= BLOCK:
         if CENTER:
             shift = tl.div_rn(tiles.row_sum(h), WIDTH * 1.0)
         c = tl.where((lane < WIDTH)[None, :], h - shift[:, None], 0.0)
         offset, variance = _moments(c, c * c, WIDTH, CENTER)
         rstd = _rstd(variance, eps)
-        n = (c - offset[:, None]) * rstd[:, None]
-        if kept is not None:
-            tiles.store(kept, row * WIDTH, lane, mask, n if KEEPS_N else h)
-        result = _affine(n, weight, bias, weight_offset, lane, WIDTH, N)
-        tiles.store(y, row * y_pitch * UNIT, lane, mask, result)
     else:
         offset, variance = _chunked_moments(
             input, residual, input_bias, seed, source, shift, lane, live, WIDTH, BLOCK, CENTER, SUM
@@ -61,6 +60,18 @@ def forward(
                     WIDTH, BLOCK, CENTER, SUM,
                 )  # fmt: skip
         rstd = _rstd(variance, eps)
+
+    if PHASE == "measure":
+        rstd = variance
+    elif WIDTH <= BLOCK:
+        if PHASE == "apply":
+            c = h - shift[:, None]
+        n = (c - offset[:, None]) * rstd[:, None]
+        if kept is not None:
+            tiles.store(kept, row * WIDTH, lane, mask, n if KEEPS_N else h)
+        result = _affine(n, weight, bias, weight_offset, lane, WIDTH, N)
+        tiles.store(y, row * y_pitch * UNIT, lane, mask, result)
+    else:
         CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
         for chunk in range(CHUNKS):
             # Backwards, because the chunks read last are the likeliest to be cached.
@@ -75,9 +86,9 @@ def forward(
             result = _affine(n, weight, bias, weight_offset, column, WIDTH, N)
             tiles.store(y, row * y_pitch * UNIT, column, mask, result)
 
-    if stats is not None:
+    if stats is not None and PHASE != "apply":
         tl.store(stats + row, rstd, live)
-        if CENTER and not KEEPS_N:
+        if CENTER and (PHASE == "measure" or not KEEPS_N):
             tl.store(stats + rows + row, shift, live)
             tl.store(stats + 2 * rows + row, offset, live)
 

@@ -18,8 +18,8 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 
 class TritonPlan(Plan):
-    def __init__(self, spec: Spec, device: torch.device, gpu: tuning.Gpu) -> None:
-        super().__init__(spec, device)
+    def __init__(self, spec: Spec, device: torch.device, phase: str, gpu: tuning.Gpu) -> None:
+        super().__init__(spec, device, phase)
         self._unit = math.gcd(spec.width, 8)
         mask = (dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p))
         self._scalars = (spec.alpha, spec.weight_offset, *mask)
@@ -57,7 +57,7 @@ class TritonPlan(Plan):
             (_ceil_div(rows, tile.rows), 1, 1),
             (input, residual, *parameters, seed, y, kept, stats),
             (rows, *pitches, spec.eps, *self._scalars),
-            (unit, spec.width, tile.rows, tile.block, *self._flags, self._rounding),
+            (unit, spec.width, tile.rows, tile.block, *self._flags, self._rounding, self.phase),
         )
 
     def launch_backward(
@@ -81,15 +81,17 @@ class TritonPlan(Plan):
         weight = _dense(weight)
         unit, pitches = self._pitches(dy, dh, kept)
 
-        means = None
-        if self._chunks > 1 and any(wanted[:3]):
-            means = self.floats.new_empty(2, rows)
+        means = None if self.phase == "whole" else stats[3:]
+        if self.phase == "measure" or (means is None and self._chunks > 1 and any(wanted[:3])):
+            means = self.floats.new_empty(2, rows) if means is None else means
             self._means(
                 (rows, 1, 1),
                 (dy, kept, stats, weight, means),
                 (rows, pitches[0], pitches[2], spec.weight_offset),
                 (unit, width, self._means.tile.block, *self._flags),
             )
+        if self.phase == "measure":
+            return
 
         programs = self._programs(_ceil_div(rows, tile.rows))
         partials = self.floats.new_empty(len(sums), programs, width) if sums else None

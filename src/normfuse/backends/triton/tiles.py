@@ -65,6 +65,19 @@ def load_parameter(tensor, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def load_stats(stats, row, rows, MEANS: tl.constexpr):
+    """rstd, shift and offset."""
+    live = row < rows
+    rstd = tl.load(stats + row, live, other=0.0)
+    shift = tl.zeros_like(rstd)
+    offset = shift
+    if MEANS:
+        shift = tl.load(stats + rows + row, live, other=0.0)
+        offset = tl.load(stats + 2 * rows + row, live, other=0.0)
+    return rstd, shift, offset
+
+
+@triton.jit
 def row_sum(tile):
     return tl.sum(tile, 1)
 

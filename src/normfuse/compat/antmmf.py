@@ -1,0 +1,60 @@
+"""AntMMF's speed-up pass, which stood on ATorch and apex."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normfuse import accelerate, activation
+from normfuse.accelerate.swap import served
+from normfuse.torch_private import recorded
+
+__all__ = [
+    "DefaultStrategy",
+    "linear_gelu_forward",
+    "replace_layer_norm",
+    "replace_linear_gelu",
+    "replace_speedup_op",
+]
+
+
+class DefaultStrategy:
+    replace_mha = True
+    replace_layernorm = True
+    replace_linear_gelu = False
+
+
+def replace_speedup_op(model: nn.Module, strategy: Any = DefaultStrategy) -> nn.Module:
+    """Accelerate the kinds that the strategy's attributes ask for, in place. Returns the model."""
+    norms = strategy.replace_layernorm
+    accelerate(
+        model,
+        norms=norms,
+        residuals=norms,
+        attention=strategy.replace_mha,
+        mlp=strategy.replace_linear_gelu,
+    )
+    if getattr(strategy, "replace_sync_batchnorm", False):
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    return model
+
+
+def replace_layer_norm(module: nn.Module, cur_name: str) -> nn.Module:
+    """Norms alone. The original used `cur_name` only to log."""
+    return accelerate(module, residuals=False, attention=False, mlp=False)
+
+
+def replace_linear_gelu(module: nn.Module, cur_name: str) -> nn.Module:
+    """MLPs alone."""
+    return accelerate(module, norms=False, residuals=False, attention=False)
+
+
+def linear_gelu_forward(
+    input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
+) -> Tensor:
+    """Linear, exact GELU, linear. Backward keeps one tensor of the hidden size."""
+    hidden = F.linear(input, weight1, bias1)
+    if torch.compiler.is_compiling() or recorded() or not served(hidden):
+        return F.linear(F.gelu(hidden), weight2, bias2)
+    return activation.linear(activation.activate(hidden, None, "gelu", 0.0), weight2, bias2)

@@ -1,0 +1,97 @@
+"""open_lm's norms."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normfuse import modules
+from normfuse.compat.affine import AffineNorm
+from normfuse.functional import layer_norm, rms_norm
+from normfuse.torch_private import any_autocast, attribute
+
+__all__ = ["LPLayerNorm", "LayerNorm", "RmsNorm", "get_norm_class"]
+
+
+class LayerNorm(AffineNorm):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_gain: bool = True,
+        elementwise_bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            normalized_shape, eps, elementwise_gain, elementwise_bias, device=device, dtype=dtype
+        )
+        self.normalized_shape = tuple(self.normalized_shape)
+        self.elementwise_gain, self.elementwise_bias = elementwise_gain, elementwise_bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = attribute(self, "weight"), attribute(self, "bias")
+        return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{super().extra_repr()}, elementwise_gain={self.elementwise_gain}, "
+            f"elementwise_bias={self.elementwise_bias}"
+        )
+
+
+class LPLayerNorm(LayerNorm):
+    """Under autocast, it rounds its input and parameters to the autocast dtype and returns that."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias, dtype = attribute(self, "weight"), attribute(self, "bias"), None
+        if any_autocast() and not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+            dtype = torch.get_autocast_dtype(device)
+            x = x.to(dtype)
+            weight = None if weight is None else weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
+        return layer_norm(x, self.normalized_shape, weight, bias, self.eps, out_dtype=dtype)
+
+
+class RmsNorm(AffineNorm):
+    """Normalises the last dimension, rounds to the input's dtype, and multiplies by the weight."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-6,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, True, False, device=device, dtype=dtype)
+        self.normalized_shape = tuple(self.normalized_shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, shape, dtype = attribute(self, "weight"), self.normalized_shape, x.dtype
+        if len(shape) > 1 or shape[0] == 1:  # the weight is no row, so it broadcasts
+            y: Tensor = rms_norm(x, x.shape[-1], None, self.eps, out_dtype=dtype) * weight
+            return y
+        if weight.dtype is not dtype:
+            dtype = torch.promote_types(dtype, weight.dtype)
+        return rms_norm(x, shape, weight, self.eps, round_before_weight=True, out_dtype=dtype)
+
+
+_CLASSES: dict[str, Callable[..., nn.Module]] = {
+    "default_layer_norm": modules.LayerNorm,
+    "lp_layer_norm": LPLayerNorm,
+    "gain_only_lp_layer_norm": functools.partial(LPLayerNorm, elementwise_bias=False),
+    "gain_only_layer_norm": functools.partial(LayerNorm, elementwise_bias=False),
+    "no_wb_layer_norm": functools.partial(
+        LayerNorm, elementwise_gain=False, elementwise_bias=False
+    ),
+    "rms_norm": RmsNorm,
+}
+
+
+def get_norm_class(name: str) -> Callable[..., nn.Module]:
+    """Something to call as `cls(dim, eps=...)`."""
+    if name not in _CLASSES:
+        raise ValueError(f"Unsupported model-norm: {name}")
+    return _CLASSES[name]

@@ -1,0 +1,57 @@
+"""The four public functions, for plain tensors that are each one rank's part of a whole."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from normfuse import functional
+from normfuse.distributed import groups, shards
+from normfuse.distributed.groups import Group
+from normfuse.spec import OPERAND_NAMES, Operands, Request
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SIGNATURES: dict[Any, inspect.Signature] = {
+    function: inspect.signature(function)
+    for function in (
+        functional.layer_norm,
+        functional.rms_norm,
+        functional.add_layer_norm,
+        functional.add_rms_norm,
+    )
+}
+
+
+def sequence_parallel(function: Function, group: Group = None) -> Function:
+    """One of normfuse's four functions, for ranks that hold different rows and the same parameters.
+
+    Forward sends nothing. Backward sums the parameters' gradients over the group.
+    """
+    return _for_layout("sequence_parallel", function, group, shards.Layout(rows=[group]))
+
+
+def width_sharded(function: Function, group: Group = None) -> Function:
+    """One of normfuse's four functions, for ranks that hold different columns of the same rows.
+
+    Every shape and parameter is this rank's part. Each direction has one small collective.
+    """
+    return _for_layout("width_sharded", function, group, shards.Layout(columns=[group]))
+
+
+def _for_layout(caller: str, function: Function, group: Group, layout: shards.Layout) -> Function:
+    groups.checked(caller, group)
+    if function not in _SIGNATURES:
+        names = ", ".join(f"normfuse.{each.__name__}" for each in _SIGNATURES)
+        raise TypeError(f"{caller}: function is {function!r}, expected one of {names}")
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = _SIGNATURES[function].bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = {"normalized_shape": None, **bound.arguments}
+        operands = cast(Operands, tuple(given.pop(name, None) for name in OPERAND_NAMES))
+        out = given.pop("out")
+        return shards.run(layout, Request(function.__name__, **given), operands, out)
+
+    return cast(Function, call)

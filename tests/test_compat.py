@@ -1,0 +1,268 @@
+"""Each adapter against the behaviour of the interface that it replaces."""
+
+import copy
+import inspect
+import pickle
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import normfuse
+from normfuse import report
+from normfuse.compat import antmmf, open_lm
+from normfuse.compat.colossalai import LayerNorm1D
+from normfuse.compat.ixformer import residual_bias_ln
+from normfuse.compat.protenix import FusedLayerNorm, FusedLayerNormAffineFunction
+from normfuse.spec import KERNEL_DTYPES
+
+F32, BF16 = torch.float32, torch.bfloat16
+dtypes = pytest.mark.parametrize("dtype", [*KERNEL_DTYPES, torch.float64], ids=str)
+
+
+def randomised(module, device="cpu"):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, 0.5, 0.5)
+    return module.to(device)
+
+
+def assert_step(y, exact, leaves):
+    """`exact` is in float64, from the same leaves."""
+    incoming, tolerance = torch.randn_like(y), max(1e-5, 4 * torch.finfo(y.dtype).eps)
+    ours = (y, *torch.autograd.grad(y, leaves, incoming))
+    theirs = (exact, *torch.autograd.grad(exact, leaves, incoming.double()))
+    for got, expected in zip(ours, theirs, strict=True):
+        assert (got - expected).norm() <= tolerance * expected.norm()
+
+
+def wide(tensor, through=None):
+    return None if tensor is None else tensor.to(through or tensor.dtype).double()
+
+
+def assert_ran(target, dtype, count=1):
+    count *= dtype != torch.float64
+    assert (target.calls["forward"], target.calls["backward"]) == (count, count)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (FusedLayerNorm, "normalized_shape create_scale=True create_offset=True eps=1e-05"),
+        (FusedLayerNormAffineFunction.apply, "input weight bias normalized_shape eps"),
+        (
+            residual_bias_ln,
+            "input residual bias ln_weight ln_bias alpha=1 is_post_ln=True output=None "
+            "training=False",
+        ),
+        (antmmf.replace_layer_norm, "module cur_name"),
+        (antmmf.replace_linear_gelu, "module cur_name"),
+        (antmmf.linear_gelu_forward, "input weight1 bias1 weight2 bias2"),
+        (
+            open_lm.LPLayerNorm,
+            "normalized_shape eps=1e-05 elementwise_gain=True elementwise_bias=True device=None "
+            "dtype=None",
+        ),
+        (open_lm.RmsNorm, "normalized_shape eps=1e-06 device=None dtype=None"),
+        (LayerNorm1D, "normalized_shape eps=1e-05 bias=True dtype=None group=None"),
+    ],
+)
+def test_signatures(function, expected):
+    parameters = inspect.signature(function).parameters.values()
+    assert " ".join(str(p.replace(annotation=p.empty)) for p in parameters) == expected
+
+
+# ---- Protenix
+
+
+@dtypes
+@pytest.mark.parametrize("offset", [False, True])
+@pytest.mark.parametrize("scale", [False, True])
+def test_protenix(native, dtype, scale, offset):
+    module = randomised(FusedLayerNorm(833, scale, offset), native.device)
+    assert list(module.state_dict()) == ["weight"] * scale + ["bias"] * offset
+    assert module.normalized_shape == torch.Size([833]) and module.eps == 1e-5
+    x = native.randn(2, 9, 833, dtype=dtype, grad=True)
+    with torch.autocast(native.device.type, BF16):
+        y = module(x)
+    rounded = [None if p is None else p.to(dtype) for p in (module.weight, module.bias)]
+    assert y.dtype == dtype
+    assert_step(y, F.layer_norm(wide(x), (833,), *map(wide, rounded)), [x, *module.parameters()])
+    assert_ran(native, dtype)
+    assert torch.equal(y, normfuse.layer_norm(x, 833, *rounded))
+    arguments = (module.weight, module.bias, module.normalized_shape, module.eps)
+    assert torch.equal(y, FusedLayerNormAffineFunction.apply(x, *arguments))
+
+
+@pytest.mark.parametrize(
+    "kind", [FusedLayerNorm, open_lm.LayerNorm, open_lm.LPLayerNorm, open_lm.RmsNorm, LayerNorm1D]
+)
+def test_modules_reset_pickle_and_compile(kind):
+    module, x = randomised(kind(8)), torch.randn(3, 8)
+    assert torch.equal(pickle.loads(pickle.dumps(module))(x), module(x))
+    assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), module(x))
+    module.reset_parameters()
+    assert module.weight.eq(1).all() and (module.bias is None or not module.bias.any())
+
+
+# ---- ixformer
+
+
+@dtypes
+@pytest.mark.parametrize("alpha", [None, 1.7])
+def test_ixformer_trains_all_five_tensors(native, dtype, alpha):
+    shapes = [(2, 5, 64)] * 2 + [(64,)] * 3
+    leaves = [native.randn(*shape, dtype=dtype, grad=True) for shape in shapes]
+    output = torch.empty_like(leaves[0])
+    y = residual_bias_ln(*leaves, alpha, output=output, training=True)
+    x, residual, bias, *affine = map(wide, leaves)
+    assert y is output
+    assert_step(y, F.layer_norm((alpha or 1) * residual + x + bias, (64,), *affine), leaves)
+    assert_ran(native, dtype)
+
+
+def test_ixformer_in_inference_and_where_the_original_raises(native):
+    x, residual = (native.randn(5, 64, grad=True) for _ in range(2))
+    y, total = residual_bias_ln(x, residual, None, None, None, 2, is_post_ln=False)
+    assert y.grad_fn is None and total.grad_fn is None and torch.is_grad_enabled()
+    assert_close((y, total), (F.layer_norm(2 * residual + x, (64,)), 2 * residual + x))
+    large = native.tensor([[60000, 50000]], torch.float16)  # the sum needs float32
+    assert residual_bias_ln(large, large, None, None, None).tolist() == [[1, -1]]
+
+
+# ---- open_lm
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("name", "kind", "keys"),
+    [
+        ("default_layer_norm", nn.LayerNorm, ["weight", "bias"]),
+        ("lp_layer_norm", open_lm.LPLayerNorm, ["weight", "bias"]),
+        ("gain_only_lp_layer_norm", open_lm.LPLayerNorm, ["weight"]),
+        ("gain_only_layer_norm", open_lm.LayerNorm, ["weight"]),
+        ("no_wb_layer_norm", open_lm.LayerNorm, []),
+        ("rms_norm", open_lm.RmsNorm, ["weight"]),
+    ],
+)
+def test_open_lm(native, dtype, name, kind, keys):
+    module = randomised(open_lm.get_norm_class(name)(48, eps=0.1), native.device).to(dtype)
+    assert isinstance(module, kind) and list(module.state_dict()) == keys
+    x = native.randn(7, 48, dtype=dtype, grad=True)
+    if name == "rms_norm":
+        exact = F.rms_norm(wide(x), (48,), wide(module.weight), 0.1)
+    else:
+        exact = F.layer_norm(wide(x), (48,), wide(module.weight), wide(module.bias), 0.1)
+    assert_step(module(x), exact, [x, *module.parameters()])
+    assert_ran(native, dtype)
+
+
+def test_open_lm_flags_and_names():
+    module = open_lm.LayerNorm((2, 4), elementwise_gain=False, dtype=BF16)
+    assert module.weight is None and module.bias.dtype == BF16 and module.elementwise_bias
+    assert "(2, 4), eps=1e-05, elementwise_gain=False, elementwise_bias=True" in repr(module)
+    with pytest.raises(ValueError, match=r"^Unsupported model-norm: batch$"):
+        open_lm.get_norm_class("batch")
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_open_lm_low_precision(native, dtype):
+    module, x = randomised(open_lm.LPLayerNorm(48), native.device), native.randn(7, 48)
+    with torch.autocast(native.device.type, dtype):
+        y = module(x)
+    x_, weight, bias = (t.to(dtype) for t in (x, module.weight, module.bias))
+    assert_close(y, normfuse.layer_norm(x_, 48, weight, bias), rtol=0, atol=0)
+    assert module(x).dtype == F32
+
+
+@pytest.mark.parametrize("shape", [48, (7, 48)], ids=str)
+@pytest.mark.parametrize(("dtype", "weights"), [(BF16, F32), (F32, BF16), (BF16, torch.float16)])
+def test_open_lm_rms_rounds_then_promotes(native, shape, dtype, weights):
+    module = randomised(open_lm.RmsNorm(shape, dtype=weights), native.device)
+    x = native.randn(7, 48, dtype=dtype)
+    assert_close(module(x), F.rms_norm(x.float(), (48,), eps=1e-6).to(dtype) * module.weight)
+
+
+# ---- ColossalAI, on one rank
+
+
+@dtypes
+@pytest.mark.parametrize("bias", [False, True])
+def test_colossalai_honours_bias_at_any_width(native, dtype, bias):
+    module = randomised(LayerNorm1D(1000, 0.1, bias, dtype), native.device)
+    assert list(module.state_dict()) == ["weight"] + ["bias"] * bias
+    x = native.randn(7, 1000, dtype=dtype, grad=True)
+    exact = F.layer_norm(wide(x), (1000,), wide(module.weight), wide(module.bias), 0.1)
+    assert_step(module(x), exact, [x, *module.parameters()])
+    assert_ran(native, dtype)
+
+
+# ---- AntMMF
+
+
+def mlp(*drops):
+    first = nn.Sequential(nn.Linear(8, 64), nn.GELU(), *map(nn.Dropout, drops[:1]))
+    return nn.Sequential(first, nn.Linear(64, 8), *map(nn.Dropout, drops[1:]))
+
+
+def fused_kinds(model):
+    return {entry.kind for entry in report(model) if entry.applied}
+
+
+def test_antmmf_strategies():
+    def model():
+        parts = nn.MultiheadAttention(8, 2), nn.LayerNorm(8), mlp(), nn.BatchNorm1d(8)
+        return nn.ModuleList(parts)
+
+    assert antmmf.replace_speedup_op(usual := model()) is usual
+    assert fused_kinds(usual) == {"attention", "layer_norm"} and type(usual[3]) is nn.BatchNorm1d
+    flags = {"replace_mha": False, "replace_layernorm": False, "replace_linear_gelu": True}
+    antmmf.replace_speedup_op(
+        other := model(), types.SimpleNamespace(**flags, replace_sync_batchnorm=True)
+    )
+    assert fused_kinds(other) == {"mlp"} and type(other[3]) is nn.SyncBatchNorm
+    assert fused_kinds(antmmf.replace_layer_norm(model(), "root")) == {"layer_norm"}
+
+
+@pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 3, 5, 8)], ids=str)
+def test_antmmf_siblings_keep_their_weights_at_any_rank(shape, at_any_size, calls):
+    stock = nn.Sequential(mlp(), nn.Sequential(nn.Sequential(mlp(0.5), mlp(0.5, 0.5)))).eval()
+    fused, x = copy.deepcopy(stock), torch.randn(shape)
+    for _ in range(2):
+        antmmf.replace_linear_gelu(fused, "root")
+    assert_close(fused(x), stock(x))
+    assert calls["activation"] == 3 and fused.state_dict().keys() == stock.state_dict().keys()
+
+
+def test_antmmf_keeps_dropouts(calls):
+    fused, x = antmmf.replace_linear_gelu(mlp(0.25, 0.5), "root"), torch.randn(4096, 8)
+    assert fused[0](x).eq(0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert fused(x).eq(0).float().mean().item() == pytest.approx(0.5, abs=0.02)
+    assert calls["activation"] == 3
+
+
+def test_antmmf_keeps_norms_state_and_attentions_arguments(native, at_any_size):
+    stock = nn.ModuleList([nn.LayerNorm(8, dtype=BF16), nn.MultiheadAttention(8, 2, 1e-12)])
+    stock.to(native.device)[0].requires_grad_(False)
+    norm, attention = fused = antmmf.replace_speedup_op(copy.deepcopy(stock))
+    assert_close(fused.state_dict(), stock.state_dict())
+    assert not norm.weight.requires_grad
+    q, k, v = (native.randn(length, 2, 8) for length in (3, 5, 5))
+    masks = {"attn_mask": native.randn(3, 5), "key_padding_mask": native.randn(2, 5)}
+    assert_close(attention(q, k, v, **masks), stock[1](q, k, v, **masks))
+
+
+@dtypes
+def test_antmmf_linear_gelu_forward(native, dtype):
+    shapes = [(2, 5, 8), (32, 8), (32,), (6, 32), (6,)]
+    leaves = [native.randn(*shape, dtype=dtype, grad=True) for shape in shapes]
+    x, weight1, bias1, weight2, bias2 = map(wide, leaves)
+    exact = F.linear(F.gelu(F.linear(x, weight1, bias1)), weight2, bias2)
+    assert_step(antmmf.linear_gelu_forward(*leaves), exact, leaves)
+    assert native.calls["activation"] == (0 if dtype == torch.float64 else 3)
+    with torch.autocast(native.device.type, BF16):
+        y = antmmf.linear_gelu_forward(*(leaf.float() for leaf in leaves))
+    assert y.dtype == BF16
+    y.sum().backward()
