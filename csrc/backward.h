@@ -5,20 +5,27 @@
 //   dresidual = alpha * dh        dinput = dropout(dh)
 //   dinput_bias, dweight, dbias = the sums over rows of dinput, dy * n and dy
 //
+// A gate after the norm multiplies dy first, and one before it multiplies dh last. Where y was
+// kept, n = (y - bias) / (weight + weight_offset).
+//
 // One pass reads a tile from memory and takes each row's two means. A second, from the cache, goes
 // down the tile a pack at a time, so that the sums over rows stay in registers.
 #pragma once
 
 #include <type_traits>
 
+#include "curves.h"
 #include "dropout.h"
 #include "storage.h"
 #include "tile.h"
 
 namespace normfuse::NORMFUSE_ISA {
 
-template <class S, class Width, bool center, bool keeps_n>
+// With Source::add, what was kept is n or y.
+template <class S, class Width, bool center, Source source>
 class BackwardKernel {
+  static constexpr bool keeps_n = source == Source::add, gated = source == Source::gated;
+
  public:
   static void run(const Backward& call, Index begin, Index end, Index tile_rows, float* pending,
                   float* partials) {
@@ -55,7 +62,9 @@ class BackwardKernel {
         if (phase == Phase::measure) return;
         differentiate<Form>(call, tile, needs_dh, tiles == 0, carries ? pending : partials);
       };
-      S::with_form(usual && !shifted, call.weight, {}, call.dinput.stream, passes);
+      S::template with_form<!gated>(
+          usual && !shifted && !call.bias.data && (center || !call.sums[kBiasSum].data),
+          call.weight, {}, call.dinput.stream, passes);
       ++tiles;
       if (!carries || (tiles % kTilesPerCarry != 0 && tile.first + tile.count < end)) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA { carry(partials + at, pending + at); });
@@ -85,16 +94,31 @@ class BackwardKernel {
     const Index width = Width::of(call.options), first = tile.first;
     const Rows dys = call.dy, kepts = call.kept, dinputs = call.dinput;
     const bool fetches = call.far && dinputs.data && !dinputs.stream;  // the lines to overwrite
-    const Columns weight = Form::parameter(call.weight);
+    const Columns weight = Form::parameter(call.weight), bias = call.bias;
+    const Rows gates = call.dh;
+    const Gate gate = call.options.gate;
     for (int r = 0, count = tile.count; r < count; ++r) {
       const Row dy = row_of(dys, first + r), kept = row_of(kepts, first + r);
       const auto normalized = normalizer<Form>(tile, r);
       const auto step = [&](Index column, auto extent, Pack& total, Pack& dot) NORMFUSE_LAMBDA {
         if (fetches) S::prefetch(row_of(dinputs, first + r), column);
-        Pack g = S::load(dy, column, extent);
-        if (Form::usual || weight.data) g = g * S::load(weight, column, extent);
+        Pack incoming = S::load(dy, column, extent), h = S::load(kept, column, extent);
+        if constexpr (gated) {
+          const Pack factor =
+              evaluate(gate, S::load(row_of(gates, first + r), column, extent)).value;
+          if (gate == Gate::silu_first)
+            h = h * factor;
+          else
+            incoming = incoming * factor;
+        }
+        const Pack g =
+            Form::usual || weight.data ? incoming * S::load(weight, column, extent) : incoming;
         if (center) total = total + g;
-        dot = fma(g, normalized(S::load(kept, column, extent)), dot);
+        if (keeps_n && !Form::usual && bias.data) {
+          dot = fma(incoming, h - S::load(bias, column, extent), dot);
+        } else {
+          dot = fma(g, normalized(h), dot);
+        }
       };
       tile.template set_sums<center>(r, sum_row(width, step));
     }
@@ -123,35 +147,50 @@ class BackwardKernel {
     constexpr bool usual = Form::usual;
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
-    const Columns weight = Form::parameter(call.weight);
+    const Columns weight = Form::parameter(call.weight), bias = call.bias;
+    const bool recovers = keeps_n && !usual && bias.data;
     const Rows dys = call.dy, kepts = call.kept, dhs = call.dh;
     const Rows dinputs = call.dinput, dresiduals = call.dresidual;
-    const bool wanted[] = {!!call.sums[0].data, !!call.sums[1].data, center && call.sums[2].data};
+    const bool wanted[] = {!!call.sums[0].data, !!call.sums[1].data,
+                           (center || !usual) && call.sums[2].data};
 
     const auto columns = [&](int count, bool drops, bool has_dresidual) NORMFUSE_LAMBDA {
       sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
         const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
-        Pack sums[kSums] = {};
+        Pack sums[kSums] = {}, origin{}, inverse{};
+        if (recovers) origin = S::load(bias, column, extent), inverse = {1 / gain.a, 1 / gain.b};
 #pragma GCC unroll 1
         for (int r = 0; r < count; ++r) {
           const Index row = first + r;
           S::prefetch(row_of(dys, row + ahead), column);
           S::prefetch(row_of(kepts, row + ahead), column);
-          const Pack dy = S::load(row_of(dys, row), column, extent);
-          const Pack n = normalizer<Form>(tile, r)(S::load(row_of(kepts, row), column, extent));
+          const Pack incoming = S::load(row_of(dys, row), column, extent);
+          const Pack kept = S::load(row_of(kepts, row), column, extent);
+          const bool gates_first = gated && options.gate == Gate::silu_first;
+          Gated gate{};
+          if constexpr (gated) {
+            S::prefetch(row_of(dhs, row + ahead), column);
+            gate = evaluate(options.gate, S::load(row_of(dhs, row), column, extent));
+          }
+          const Pack dy = gated && !gates_first ? incoming * gate.value : incoming;
+          Pack n = normalizer<Form>(tile, r)(gates_first ? kept * gate.value : kept);
+          if (recovers) n = (n - origin) * inverse;
           sums[kWeightSum] = fma(dy, usual ? n : S::rounded(n, options.rounding), sums[kWeightSum]);
-          if (center) sums[kBiasSum] = sums[kBiasSum] + dy;
+          if (center || !usual) sums[kBiasSum] = sums[kBiasSum] + dy;
           if (!usual && !needs_dh) continue;
 
           const Pack g = center ? dy * gain - both(tile.mean_g[r]) : dy * gain;
           Pack dh = fma(n, both(tile.minus_mean_gn[r]), g) * both(tile.rstd[r]);
-          if (!keeps_n && dhs.data) {
+          if (!gated && !(keeps_n && usual) && dhs.data) {
             S::prefetch(row_of(dhs, row + ahead), column);
             dh = dh + S::load(row_of(dhs, row), column, extent);
           }
           if (has_dresidual) {
-            S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
+            Pack other = dh * both(options.alpha);
+            if (gated) other = (gates_first ? dh * kept : incoming * gain * n) * gate.slope;
+            S::store(row_of(dresiduals, row), column, extent, other);
           }
+          if (gates_first) dh = dh * gate.value;
           if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
           if (usual || dinputs.data)
             S::store(Form::output(row_of(dinputs, row)), column, extent, dh);
@@ -164,7 +203,7 @@ class BackwardKernel {
       });
     };
     if constexpr (!usual) {
-      columns(tile.count, call.seed, dresiduals.data);
+      columns(tile.count, !gated && call.seed, dresiduals.data);
     } else if (keeps_n && call.seed) {
       columns(tile.count, true, true);
     } else if (Form::streams && std::is_same_v<Width, AnyWidth> && tile.count == 1) {

@@ -14,10 +14,16 @@ enum class Type { float32, bfloat16, float16, mixed };
 constexpr Index kPadding = 32;
 // A tile has at most this many rows, and at least one.
 constexpr Index kMostTileRows = 32;
+// A block of the channels layout has at most this many positions.
+constexpr Index kMostPositions = 256;
 
 // Which part of a call to run, and the planes of its statistics: see normfuse/backends/plan.py.
 enum class Phase { whole, measure, apply };
 enum Plane { kRstd, kShift, kOffset, kMeanG, kMeanGN, kPlanes };
+
+// As in normfuse/spec.py. A gate travels in the residual's place, and in backward in dh's.
+enum class Layout { rows, samples, groups, channels };
+enum class Gate { none, silu_first, silu, one_plus, sigmoid };
 
 // The compiled form of a Spec.
 struct Options {
@@ -30,6 +36,8 @@ struct Options {
   std::int32_t threshold;  // of dropout, as in normfuse/dropout.py
   float scale;
   Phase phase;
+  Layout layout;
+  Gate gate;
 };
 
 // A tensor of the input's shape. Null data means that it is absent.
@@ -37,7 +45,8 @@ struct Rows {
   char* data;
   Index pitch;  // bytes from one row to the next
   Type type;
-  bool stream;  // write past the caches; every row is then aligned to a cache line
+  bool stream;     // write past the caches; every row is then aligned to a cache line
+  Index leap = 0;  // bytes from one sample or group to the next
 };
 
 // One value for each column.
@@ -46,13 +55,15 @@ struct Columns {
   Index step;  // bytes from one value to the next
   Type type;
   bool prepared;  // padded float32 in the kernel's lane order, with any offset added
+  Index leap = 0;
 };
 
 struct Forward {
   Options options;
-  Index rows;
+  Index rows, samples;            // rows are counted in one sample or group
   bool far;                       // too large for L2, so worth prefetching
   Rows input, residual, y, kept;  // without y, only the statistics are made
+  Rows shift;                     // a bias for each row, which only a gate has
   Columns input_bias, weight, bias;
   const std::uint32_t* seed;
   float* stats;  // planes of `rows` floats: rstd, then shift and offset where backward needs them
@@ -62,10 +73,11 @@ enum Sum { kInputBiasSum, kWeightSum, kBiasSum, kSums };
 
 struct Backward {
   Options options;
-  Index rows;
+  Index rows, samples;
   bool far;  // too large for L2, so worth prefetching
   Rows dy, dh, kept, dinput, dresidual;
   Columns weight;
+  Columns bias;         // given if, and only if, `kept` is y
   Columns sums[kSums];  // the parameters' gradients
   const std::uint32_t* seed;
   float* stats;  // if absent, a plain norm's are worked out again
@@ -92,7 +104,12 @@ struct Kernels {
   // rows.
   void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
                    float* partials);
-  // The same for an activation, whose buffers hold one padded row.
+  // Blocks [begin, end) of `block` positions, for the channels layout, where `rows` counts a
+  // sample's positions and a Rows' pitch leads to the next channel. Parameters are prepared.
+  void (*forward_channels)(const Forward&, Index begin, Index end, Index block);
+  void (*backward_channels)(const Backward&, Index begin, Index end, Index block, float* scratch,
+                            float* partials);
+  // Rows of an activation, whose buffers hold one padded row.
   void (*activate)(const Activation&, Index begin, Index end, float* scratch, float* partials);
   // Adds up columns [begin, end) of `groups` partials, `pitch` floats apart, into a gradient.
   void (*finish)(const Columns& gradient, const float* partials, Index pitch, Index groups,

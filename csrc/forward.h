@@ -7,19 +7,24 @@
 //   n = (c - offset) * rstd
 //   y = n * (weight + weight_offset) + bias
 //
+// A gate multiplies the input before all this, or else y before its bias.
+//
 // One pass reads a tile of rows from memory and measures them with shift = 0; a second, from the
 // cache, writes y. Only a row whose mean exceeds its spread is measured again, with that mean as
 // its shift.
 #pragma once
 
+#include "curves.h"
 #include "dropout.h"
 #include "storage.h"
 #include "tile.h"
 
 namespace normfuse::NORMFUSE_ISA {
 
-template <class S, class Width, bool center, bool add>
+template <class S, class Width, bool center, Source source>
 class ForwardKernel {
+  static constexpr bool add = source == Source::add, gated = source == Source::gated;
+
  public:
   static void run(const Forward& call, Index begin, Index end, Index tile_rows, float* scratch) {
     const Options& options = call.options;
@@ -49,10 +54,11 @@ class ForwardKernel {
       }
       if (!call.y.data) continue;
 
-      const bool usual = !shifted && options.rounding == Type::float32;
-      S::with_form(usual, call.weight, call.bias, call.y.stream, [&](auto form) NORMFUSE_LAMBDA {
-        normalize<decltype(form)>(call, tile, scratch);
-      });
+      const bool usual =
+          !shifted && options.rounding == Type::float32 && (center || !call.bias.data);
+      S::template with_form<!gated>(
+          usual, call.weight, call.bias, call.y.stream,
+          [&](auto form) NORMFUSE_LAMBDA { normalize<decltype(form)>(call, tile, scratch); });
     }
     finish_streams();
   }
@@ -67,10 +73,10 @@ class ForwardKernel {
 
   template <class Extent>
   static NORMFUSE_INLINE Pack reload(Row input, const float* scratch, Index column, Extent extent) {
-    return add ? get(scratch + column) : S::load(input, column, extent);
+    return add || gated ? get(scratch + column) : S::load(input, column, extent);
   }
 
-  // The sums of h and h * h for each row. With a residual, h is left in scratch.
+  // The sums of h and h * h for each row. With a residual or a gate, h is left in scratch.
   template <class Form>
   static NORMFUSE_PASS void measure(const Forward& call, Tile& tile, float* scratch) {
     const Options options = call.options;
@@ -95,8 +101,12 @@ class ForwardKernel {
             if (drops) h = h * mask.factors<S>(column, options);
             h = fma(both(options.alpha), S::load(residual, column, extent), h);
             if (returns_sum) h = S::store(kept, column, extent, h);
-            put(scratch + column, h);
+          } else if constexpr (gated) {
+            if (options.gate == Gate::silu_first) {
+              h = h * evaluate(Gate::silu, S::load(residual, column, extent)).value;
+            }
           }
+          if (add || gated) put(scratch + column, h);
           accumulate(h, total, energy);
         };
         tile.template set_sums<center>(r, sum_row(width, step));
@@ -123,8 +133,7 @@ class ForwardKernel {
       variance = sum_each(tile.products + r) / width - offset * offset;
     };
     take_moments();
-    const Ints imprecise =
-        ~(offset * offset < variance) & (offset != 0) & (lane_numbers() < tile.count - r);
+    const Ints imprecise = needs_shift(offset, variance) & (lane_numbers() < tile.count - r);
     const bool shifted = center && any(imprecise);
     if (__builtin_expect(shifted, false)) {
       shift = imprecise ? offset : Vec{};
@@ -133,9 +142,7 @@ class ForwardKernel {
       }
       take_moments();
     }
-    Vec rstd = 1 / sqrt((variance > 0 ? variance : Vec{}) + call.options.eps);
-    // An infinite variance would give zeros, and hide the overflow.
-    rstd = variance < __builtin_inff() ? rstd : splat(__builtin_nanf(""));
+    const Vec rstd = inverse_deviation(variance, call.options.eps);
     tile.set_stats(r, call.options.phase == Phase::measure ? variance : rstd, shift, offset);
     return shifted;
   }
@@ -158,6 +165,7 @@ class ForwardKernel {
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
     const Rows inputs = call.input, residuals = call.residual, kepts = call.kept, ys = call.y;
     const Columns weight = Form::parameter(call.weight), bias = Form::parameter(call.bias);
+    const Rows shifts = call.shift;
     const bool keeps_n = add && kepts.data && options.keeps_n;
     for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
       const Index row = first + r;
@@ -166,12 +174,23 @@ class ForwardKernel {
       const auto normalized = tile.template normalizer<center, Form::usual>(r);
       sweep_unrolled(width, [&](Index column, auto extent, bool even) NORMFUSE_LAMBDA {
         S::prefetch(row_of(inputs, row + ahead), column, even);
-        if (add) S::prefetch(row_of(residuals, row + ahead), column, even);
+        if (add || gated) S::prefetch(row_of(residuals, row + ahead), column, even);
         Pack n = normalized(reload(input, scratch, column, extent));
         if (keeps_n) S::store(kept, column, extent, n);
         if (!Form::usual) n = S::rounded(n, options.rounding);
         const Pack gain = Form::usual || weight.data ? S::load(weight, column, extent) : both(1);
-        if (center && __builtin_expect(bias.data != nullptr, true)) {
+        if constexpr (gated) {
+          Pack result = n * gain;
+          if (options.gate != Gate::silu_first) {
+            const Pack gate = S::load(row_of(residuals, row), column, extent);
+            result = S::rounded(result, options.rounding) * evaluate(options.gate, gate).value;
+          }
+          if (shifts.data) {
+            S::prefetch(row_of(shifts, row + ahead), column, even);
+            result = result + S::load(row_of(shifts, row), column, extent);
+          }
+          S::store(y, column, extent, result);
+        } else if ((center || !Form::usual) && __builtin_expect(bias.data != nullptr, true)) {
           S::store(y, column, extent, fma(n, gain, S::load(bias, column, extent)));
         } else {
           S::store(y, column, extent, n * gain);

@@ -1,24 +1,32 @@
 // The kernels of one instruction set. The build compiles this file once for each.
 #include "activation.h"
 #include "backward.h"
+#include "channels.h"
 #include "forward.h"
 
 namespace normfuse::NORMFUSE_ISA {
 namespace {
 
-template <template <class, class, bool, bool> class Kernel, class S, class W>
-auto variant(bool center, bool flag) {
-  if (center) return flag ? Kernel<S, W, true, true>::run : Kernel<S, W, true, false>::run;
-  return flag ? Kernel<S, W, false, true>::run : Kernel<S, W, false, false>::run;
+template <template <class, class, bool, Source> class Kernel, class S, class Width, Source source>
+auto centering(bool center) {
+  return center ? Kernel<S, Width, true, source>::run : Kernel<S, Width, false, source>::run;
 }
 
-template <template <class, class, bool, bool> class Kernel, class S>
-auto variant(const Options& options, bool flag) {
+template <template <class, class, bool, Source> class Kernel, class S, class Width>
+auto ungated(bool center, bool add) {
+  if (add) return centering<Kernel, S, Width, Source::add>(center);
+  return centering<Kernel, S, Width, Source::plain>(center);
+}
+
+template <template <class, class, bool, Source> class Kernel, class S>
+auto variant(const Options& options, bool add) {
+  if (options.gate != Gate::none)
+    return centering<Kernel, S, AnyWidth, Source::gated>(options.center);
   if constexpr (S::kHasForms) {
     if (options.width == Width16::of(options))
-      return variant<Kernel, S, Width16>(options.center, flag);
+      return ungated<Kernel, S, Width16>(options.center, add);
   }
-  return variant<Kernel, S, AnyWidth>(options.center, flag);
+  return ungated<Kernel, S, AnyWidth>(options.center, add);
 }
 
 template <class S>
@@ -32,6 +40,21 @@ void backward(const Backward& call, Index begin, Index end, Index tile, float* s
               float* partials) {
   const auto run = variant<BackwardKernel, S>(call.options, call.options.keeps_n);
   run(call, begin, end, tile, scratch, partials);
+}
+
+template <class S>
+void forward_channels(const Forward& call, Index begin, Index end, Index block) {
+  const auto run =
+      call.options.center ? ChannelKernel<S, true>::forward : ChannelKernel<S, false>::forward;
+  run(call, begin, end, block);
+}
+
+template <class S>
+void backward_channels(const Backward& call, Index begin, Index end, Index block, float* scratch,
+                       float* partials) {
+  const auto run =
+      call.options.center ? ChannelKernel<S, true>::backward : ChannelKernel<S, false>::backward;
+  run(call, begin, end, block, scratch, partials);
 }
 
 template <class S, Function... f>
@@ -48,7 +71,9 @@ template <>
 constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullptr;
 
 template <Type storage, class S = Storage<storage>>
-constexpr Kernels kernels_for{S::prepare, forward<S>, backward<S>, activations<S>, finish<S>};
+constexpr Kernels kernels_for{
+    S::prepare,           forward<S>,     backward<S>, forward_channels<S>,
+    backward_channels<S>, activations<S>, finish<S>};
 
 }  // namespace
 

@@ -16,6 +16,7 @@ namespace {
 constexpr Index kCacheLine = 64;
 constexpr Index kElementsPerThread = 16384;  // less takes about as long as waking a thread
 constexpr Index kTileBytes = 8192;           // a tile and its parameters stay in L1
+constexpr Index kBlockElements = 49152;      // a block of the channels layout stays in L2
 constexpr Index kMostGroups = 128;
 constexpr Index kHugePageBytes = Index{4} << 20;  // of one output
 // The bytes of a whole call past which it outgrows L2, and a typical L3.
@@ -60,6 +61,14 @@ void share(Index tasks, [[maybe_unused]] int workers, [[maybe_unused]] int threa
   work(0, 0, tasks);
 }
 
+void convert(const Kernels& kernels, Columns& parameter, float offset, Index width,
+             Scratch& scratch) {
+  if (!parameter.data) return;
+  float* prepared = scratch.take(padded(width));
+  kernels.prepare(parameter, offset, width, prepared);
+  parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
+}
+
 // Converting a parameter once pays when many rows use it. Otherwise the kernel reads it in place.
 void prepare(const Kernels& kernels, Columns& parameter, float offset, const Options& options,
              Index rows, Scratch& scratch) {
@@ -67,9 +76,7 @@ void prepare(const Kernels& kernels, Columns& parameter, float offset, const Opt
   const bool readable = offset == 0 && parameter.step == size_of(parameter.type) &&
                         (parameter.type == options.storage || options.storage == Type::mixed);
   if (readable && (parameter.type == Type::float32 || rows < 8)) return;
-  float* prepared = scratch.take(padded(options.width));
-  kernels.prepare(parameter, offset, options.width, prepared);
-  parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
+  convert(kernels, parameter, offset, options.width, scratch);
 }
 
 Index bytes_of(std::initializer_list<Rows> tensors, Index elements) {
@@ -78,18 +85,22 @@ Index bytes_of(std::initializer_list<Rows> tensors, Index elements) {
   return bytes;
 }
 
+// A large, dense output is usually fresh memory, whose page faults cost more than the norm.
+void advise([[maybe_unused]] const Rows& output, [[maybe_unused]] Index elements) {
+#if defined(MADV_HUGEPAGE)
+  const Index bytes = elements * size_of(output.type);
+  if (!output.data || bytes < kHugePageBytes) return;
+  constexpr Index kHugePage = Index{2} << 20;
+  const Index skipped = -reinterpret_cast<std::uintptr_t>(output.data) % kHugePage;
+  madvise(output.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 void prepare_output(Rows& output, Index rows, Index width, bool stream) {
-  const Index row_bytes = width * size_of(output.type), bytes = rows * row_bytes;
+  const Index row_bytes = width * size_of(output.type);
   if (!output.data || output.pitch != row_bytes) return;
   const auto address = reinterpret_cast<std::uintptr_t>(output.data);
-#if defined(MADV_HUGEPAGE)
-  // A large output is usually fresh memory, whose page faults cost more than the norm.
-  if (bytes >= kHugePageBytes) {
-    constexpr Index kHugePage = Index{2} << 20;
-    const Index skipped = -address % kHugePage;
-    madvise(output.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
+  advise(output, rows * width);
   output.stream = stream && (address | row_bytes) % kCacheLine == 0;
 }
 
@@ -114,17 +125,7 @@ void finish(const Kernels& kernels, const Columns* gradients, int count, const f
   });
 }
 
-}  // namespace
-
-bool threaded() {
-#if defined(_OPENMP)
-  return true;
-#else
-  return false;
-#endif
-}
-
-void run(const Kernels& kernels, Forward call, int threads) {
+void run_rows(const Kernels& kernels, Forward call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
   if (rows == 0) return;
@@ -137,7 +138,8 @@ void run(const Kernels& kernels, Forward call, int threads) {
   prepare(kernels, call.input_bias, 0, options, rows, scratch);
   prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
   prepare(kernels, call.bias, 0, options, rows, scratch);
-  const Index bytes = bytes_of({call.input, call.residual, call.y, call.kept}, rows * width);
+  const Index bytes = bytes_of({call.input, call.residual, call.shift, call.y, call.kept},
+                               call.samples * rows * width);
   call.far = bytes >= kFarBytes;
   prepare_output(call.y, rows, width, bytes >= kStreamBytes);
   prepare_output(call.kept, rows, width, bytes >= kStreamBytes);
@@ -147,11 +149,11 @@ void run(const Kernels& kernels, Forward call, int threads) {
   });
 }
 
-void run(const Kernels& kernels, Backward call, int threads) {
+void run_rows(const Kernels& kernels, Backward call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
   // kept, dy and dinput; and y, which a step has pushed through the cache too.
-  const Index bytes = 4 * bytes_of({call.kept}, rows * width);
+  const Index bytes = 4 * bytes_of({call.kept}, call.samples * rows * width);
   // Going down a tile, streamed stores would evict each other's half-written cache lines. So a call
   // that streams takes wide rows one at a time, and narrow ones stream only in whole lines.
   const bool large = bytes >= kStreamBytes && width * size_of(call.kept.type) % kCacheLine == 0;
@@ -161,13 +163,14 @@ void run(const Kernels& kernels, Backward call, int threads) {
   const int workers = workers_for(rows * width, groups, threads);
   const Index each = kSums * stride;
 
-  Scratch scratch(stride + (workers + groups) * each + (call.stats ? 0 : padded(3 * rows)));
+  Scratch scratch(2 * stride + (workers + groups) * each + (call.stats ? 0 : padded(3 * rows)));
   Forward remeasure{};
   if (!call.stats) {
     remeasure.options = options, remeasure.rows = rows, remeasure.input = call.kept;
     call.stats = remeasure.stats = scratch.take(padded(3 * rows));
   }
   prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
+  prepare(kernels, call.bias, 0, options, rows, scratch);
   call.far = bytes >= kFarBytes;
   prepare_output(call.dinput, rows, width, stream);
   prepare_output(call.dresidual, rows, width, stream);
@@ -181,6 +184,107 @@ void run(const Kernels& kernels, Backward call, int threads) {
     }
   });
   finish(kernels, call.sums, kSums, partials, groups, width, threads);
+}
+
+// ---- Samples and groups: each is a call of its own, with its own parameters.
+
+template <class... Tensors>
+void move_to(Index sample, Tensors&... tensors) {
+  ((tensors.data += tensors.data ? sample * tensors.leap : 0), ...);
+}
+
+template <class Call, class Move>
+void run_samples(const Kernels& kernels, const Call& call, int threads, Move move) {
+  const bool apart = call.samples % threads == 0 || call.samples >= 8 * threads;
+  const Index elements = call.samples * call.rows * call.options.width;
+  const int workers = apart ? workers_for(elements, call.samples, threads) : 1;
+  share(call.samples, workers, threads, [&](int, Index begin, Index end) {
+    for (Index sample = begin; sample < end; ++sample) {
+      Call part = call;
+      move(sample, part);
+      if (part.stats) part.stats += sample * stats_size(call.options, call.rows);
+      run_rows(kernels, part, workers > 1 ? 1 : threads);
+    }
+  });
+}
+
+// ---- Channels
+
+struct Blocks {
+  Index positions, count;
+
+  template <class Call>
+  explicit Blocks(const Call& call) {
+    const Index fitting = kBlockElements / call.options.width / kPadding * kPadding;
+    positions = std::clamp(fitting, 2 * kPadding, kMostPositions);
+    count = call.samples * ceil_div(call.rows, positions);
+  }
+};
+
+void run_channels(const Kernels& kernels, Forward call, int threads) {
+  const Index width = call.options.width;
+  Scratch scratch(2 * padded(width));
+  convert(kernels, call.weight, call.options.weight_offset, width, scratch);
+  convert(kernels, call.bias, 0, width, scratch);
+  const Blocks blocks(call);
+  const int workers = workers_for(call.samples * call.rows * width, blocks.count, threads);
+  share(blocks.count, workers, threads, [&](int, Index begin, Index end) {
+    kernels.forward_channels(call, begin, end, blocks.positions);
+  });
+}
+
+void run_channels(const Kernels& kernels, Backward call, int threads) {
+  const Index width = call.options.width, each = kSums * padded(width);
+  const Blocks blocks(call);
+  const Index groups = std::min(blocks.count, kMostGroups);
+  const int workers = workers_for(call.samples * call.rows * width, groups, threads);
+  Scratch scratch(padded(width) + (workers + groups) * each);
+  convert(kernels, call.weight, call.options.weight_offset, width, scratch);
+  float* pending = scratch.take(workers * each);
+  float* partials = scratch.take(groups * each);
+  share(groups, workers, threads, [&](int worker, Index begin, Index end) {
+    for (Index group = begin; group < end; ++group) {
+      kernels.backward_channels(call, blocks.count * group / groups,
+                                blocks.count * (group + 1) / groups, blocks.positions,
+                                pending + worker * each, partials + group * each);
+    }
+  });
+  finish(kernels, call.sums, kSums, partials, groups, width, threads);
+}
+
+}  // namespace
+
+bool threaded() {
+#if defined(_OPENMP)
+  return true;
+#else
+  return false;
+#endif
+}
+
+Index stats_size(const Options& options, Index rows) {
+  if (options.phase != Phase::whole) return kPlanes * rows;
+  return (options.center && !options.keeps_n ? 3 : 1) * rows;
+}
+
+void run(const Kernels& kernels, Forward call, int threads) {
+  if (call.options.layout == Layout::rows) return run_rows(kernels, call, threads);
+  advise(call.y, call.samples * call.rows * call.options.width);
+  if (call.options.layout == Layout::channels) return run_channels(kernels, call, threads);
+  run_samples(kernels, call, threads, [](Index sample, Forward& part) {
+    move_to(sample, part.input, part.residual, part.y, part.weight, part.bias);
+  });
+}
+
+void run(const Kernels& kernels, Backward call, int threads) {
+  if (call.options.layout == Layout::rows) return run_rows(kernels, call, threads);
+  advise(call.dinput, call.samples * call.rows * call.options.width);
+  advise(call.dresidual, call.samples * call.rows * call.options.width);
+  if (call.options.layout == Layout::channels) return run_channels(kernels, call, threads);
+  run_samples(kernels, call, threads, [](Index sample, Backward& part) {
+    move_to(sample, part.dy, part.dh, part.kept, part.dinput, part.dresidual, part.weight,
+            part.sums[kWeightSum], part.sums[kBiasSum]);
+  });
 }
 
 void run(const Kernels& kernels, Activation call, int threads) {

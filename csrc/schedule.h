@@ -6,6 +6,9 @@
 namespace normfuse {
 
 bool threaded();
+
+// The floats of statistics for one sample's rows.
+Index stats_size(const Options& options, Index rows);
 void run(const Kernels& kernels, Forward call, int threads);
 void run(const Kernels& kernels, Backward call, int threads);
 void run(const Kernels& kernels, Activation call, int threads);

@@ -34,6 +34,9 @@ struct UsualForm {
   static NORMFUSE_INLINE Row output(Row row) { return {row.data, row.type, streams}; }
 };
 
+// What a kernel normalises: its input, a sum with a residual, or an input that has a gate.
+enum class Source { plain, add, gated };
+
 // Access to tensors that all have the type `storage`. The mixed form tests each tensor's own type,
 // which spares one kernel for each combination.
 //
@@ -51,6 +54,11 @@ struct Storage {
   // The column of each lane within its pack.
   static NORMFUSE_INLINE Ints first_columns() { return lane_numbers() * (kSplit ? 2 : 1); }
   static NORMFUSE_INLINE Ints second_columns() { return first_columns() + (kSplit ? 1 : kLanes); }
+
+  // Where a column lies in a prepared row.
+  static NORMFUSE_INLINE Index place_of(Index column) {
+    return kSplit ? (column & -kPack) + (column & (kPack - 1)) / 2 + (column & 1) * kLanes : column;
+  }
 
   template <class Extent>
   static NORMFUSE_INLINE Pack load(Row row, Index column, Extent extent) {
@@ -97,10 +105,10 @@ struct Storage {
   }
 
   // Calls pass(form). A usual call has a weight, and any other parameter is stored as that is.
-  template <class Pass>
+  template <bool specialised = true, class Pass>
   static NORMFUSE_INLINE void with_form(bool usual, const Columns& weight, const Columns& other,
                                         bool streams, Pass pass) {
-    if constexpr (kHasForms) {
+    if constexpr (kHasForms && specialised) {
       if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
         constexpr bool converts = !kFloat32;
         if (converts && !weight.prepared) {

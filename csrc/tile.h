@@ -14,6 +14,17 @@ struct Width16 {
   static NORMFUSE_INLINE Index of(const Options&) { return 16; }
 };
 
+// Whether subtracting the offset squared has cancelled too much of the variance.
+NORMFUSE_INLINE Ints needs_shift(Vec offset, Vec variance) {
+  return ~(offset * offset < variance) & (offset != 0);
+}
+
+NORMFUSE_INLINE Vec inverse_deviation(Vec variance, float eps) {
+  const Vec rstd = 1 / sqrt((variance > 0 ? variance : Vec{}) + eps);
+  // An infinite variance would give zeros, and hide the overflow.
+  return variance < __builtin_inff() ? rstd : splat(__builtin_nanf(""));
+}
+
 class Tile {
  public:
   Index first;  // row

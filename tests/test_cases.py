@@ -53,7 +53,7 @@ def test_calls_large_enough_to_write_past_the_cache(kernels, function, options, 
 
 @st.composite
 def random_cases(draw):
-    function = draw(st.sampled_from(list(OPERANDS)))
+    function = draw(st.sampled_from(list(OPERANDS)[:4]))
     names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
     leading = draw(st.lists(st.integers(1, 6), max_size=2))
     optional = {
@@ -85,9 +85,39 @@ def random_cases(draw):
     )
 
 
-def test_random_calls(target):
+@st.composite
+def random_variants(draw):
+    function = draw(st.sampled_from(list(OPERANDS)[4:]))
+    names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
+    leading = draw(st.lists(st.integers(1, 7), min_size=1, max_size=3))
+    size, groups = draw(st.integers(8, 150)), draw(st.integers(1, 3))
+    shape, of_scale = [*leading, size * groups], None
+    if function.startswith("channel"):
+        options = {"dim": draw(st.integers(0, len(leading)))}
+        shape.insert(options["dim"], shape.pop())
+    elif function.startswith("gated"):
+        options = {"gate_first": draw(st.booleans()), "group_size": size}
+    else:
+        options = {"sigmoid": draw(st.booleans())}
+        of_scale = (*(draw(st.sampled_from([1, n])) for n in leading), shape[-1])
+    return Case(
+        "random",
+        function,
+        tuple(shape),
+        draw(dtypes),
+        options,
+        draw(st.dictionaries(names, dtypes, max_size=1)),
+        without=tuple(draw(st.sets(st.sampled_from(["weight", "bias"])))),
+        frozen=tuple(draw(st.sets(names))),
+        layout=draw(st.sampled_from(list(LAYOUTS))),
+        residual_shape=of_scale,
+    )
+
+
+@pytest.mark.parametrize("cases", [random_cases, random_variants], ids=["norms", "variants"])
+def test_random_calls(target, cases):
     @settings(phases=[Phase.generate], max_examples=20 if target.backend == "triton" else 150)
-    @given(random_cases())
+    @given(cases())
     def check(case):
         assert_accurate(case, target)
 

@@ -55,7 +55,7 @@ def test_check_passes(calls):
 
 def test_check_reports_a_wrong_kernel(monkeypatch):
     right = functional.rms_norm
-    monkeypatch.setattr(functional, "rms_norm", lambda **arguments: right(**arguments) * 1.02)
+    monkeypatch.setattr("normfuse.rms_norm", lambda **arguments: right(**arguments) * 1.02)
     monkeypatch.setattr(check, "CASES", [c for c in CASES if c.function == "rms_norm"][:2])
     output = normfuse("check", "--device", "cpu", status=1)
     assert "FAILED" in output and "2 cases failed" in output
@@ -103,9 +103,27 @@ def test_bench_times_no_wrong_result(monkeypatch):
     assert worker.prepare(cell, CPU, ["eager"]) == {
         f"eager on {cell}": "ValueError: its result is wrong"
     }
-    monkeypatch.setattr(functional, "rms_norm", lambda **arguments: right(**arguments) * 1.001)
+    monkeypatch.setattr("normfuse.rms_norm", lambda **arguments: right(**arguments) * 1.001)
     with pytest.raises(ArithmeticError, match="inaccurate on rms_norm float32 4x32"):
         worker.measure(cell, CPU, 0.001)
+
+
+@pytest.mark.parametrize("operation", [n for n, each in grids.OPERATIONS.items() if each.shapes])
+def test_each_variants_peer_agrees(operation):
+    assert not worker.prepare(
+        grids.Cell(
+            operation, "float32", 8, 32, 4 * ("gate_a" not in operation and "sig" not in operation)
+        ),
+        CPU,
+        ["eager"],
+    )
+
+
+def test_the_pairformer_example(capsys, calls, brief, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pairformer.py", "16"])
+    runpy.run_path(str(ROOT / "examples/pairformer.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("normfuse MiB saved for backward") == 2
+    assert calls["backward"] > 10
 
 
 def test_a_ratio_is_against_the_fastest_peer():
@@ -119,10 +137,13 @@ def test_a_ratio_is_against_the_fastest_peer():
 
 
 def test_the_grids_are_whole():
-    assert len(grids.grid(CPU)) == 5 * 3 * 8
+    assert len(grids.grid(CPU)) == 3 * (5 * 8 + 12)
     gpu = grids.grid(torch.device("cuda"))
-    assert len(gpu) == 5 * 3 * 16
-    assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in gpu) == 5 * 3 * 12
+    assert len(gpu) == 3 * (5 * 16 + 12)
+    assert (
+        sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in gpu if not cell.span)
+        == 5 * 3 * 12
+    )
 
 
 def test_results_of_the_first_format_open(tmp_path):

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import normfuse
 from normfuse import report
-from normfuse.compat import antmmf, open_lm
+from normfuse.bench.memory import SavedBytes
+from normfuse.compat import antmmf, apex, open_lm
 from normfuse.compat.colossalai import LayerNorm1D
 from normfuse.compat.ixformer import residual_bias_ln
 from normfuse.compat.protenix import FusedLayerNorm, FusedLayerNormAffineFunction
@@ -66,6 +67,12 @@ def assert_ran(target, dtype, count=1):
             "dtype=None",
         ),
         (open_lm.RmsNorm, "normalized_shape eps=1e-06 device=None dtype=None"),
+        (
+            apex.FusedRMSNorm,
+            "normalized_shape eps=1e-05 elementwise_affine=True memory_efficient=False",
+        ),
+        (apex.MixedFusedLayerNorm, "normalized_shape eps=1e-05 memory_efficient=False"),
+        (apex.FastLayerNorm, "hidden_size eps=1e-05 memory_efficient=False"),
         (LayerNorm1D, "normalized_shape eps=1e-05 bias=True dtype=None group=None"),
     ],
 )
@@ -97,7 +104,16 @@ def test_protenix(native, dtype, scale, offset):
 
 
 @pytest.mark.parametrize(
-    "kind", [FusedLayerNorm, open_lm.LayerNorm, open_lm.LPLayerNorm, open_lm.RmsNorm, LayerNorm1D]
+    "kind",
+    [
+        FusedLayerNorm,
+        open_lm.LayerNorm,
+        open_lm.LPLayerNorm,
+        open_lm.RmsNorm,
+        LayerNorm1D,
+        apex.FastLayerNorm,
+        apex.MixedFusedRMSNorm,
+    ],
 )
 def test_modules_reset_pickle_and_compile(kind):
     module, x = randomised(kind(8)), torch.randn(3, 8)
@@ -197,6 +213,37 @@ def test_colossalai_honours_bias_at_any_width(native, dtype, bias):
     exact = F.layer_norm(wide(x), (1000,), wide(module.weight), wide(module.bias), 0.1)
     assert_step(module(x), exact, [x, *module.parameters()])
     assert_ran(native, dtype)
+
+
+# ---- apex
+
+
+@dtypes
+@pytest.mark.parametrize("efficient", [False, True])
+@pytest.mark.parametrize("name", apex.__all__)
+def test_apex(native, dtype, name, efficient):
+    module = getattr(apex, name)(48, 0.1, memory_efficient=efficient).to(native.device)
+    for parameter in module.parameters():
+        nn.init.uniform_(parameter, 0.5, 1)
+    assert list(module.state_dict()) == ["weight"] + ["bias"] * ("Layer" in name)
+    x = native.randn(7, 48, dtype=dtype, grad=True)
+    if "Layer" in name:
+        exact = F.layer_norm(wide(x), (48,), wide(module.weight), wide(module.bias), 0.1)
+    else:
+        exact = F.rms_norm(wide(x), (48,), wide(module.weight), 0.1)
+    with SavedBytes([x, *module.parameters()]) as saved:
+        y = module(x)
+    assert y.dtype == (F32 if "Mixed" in name else dtype)
+    if dtype != torch.float64:
+        assert (saved.total >= y.nbytes) == efficient  # it is y that is kept, and not x
+    assert_step(y.to(dtype), exact, [x, *module.parameters()])
+    assert_ran(native, dtype)
+
+
+def test_apex_without_parameters():
+    module, x = apex.FusedLayerNorm((2, 4), elementwise_affine=False), torch.randn(3, 2, 4)
+    assert not module.state_dict() and module.weight is None
+    assert_close(module(x), F.layer_norm(x, (2, 4)))
 
 
 # ---- AntMMF

@@ -26,7 +26,7 @@ from normfuse import accelerate, distributed, report
 from normfuse.accelerate import fusions
 from normfuse.backends import cpu
 from normfuse.bench.sharded import collectives
-from normfuse.check.cases import CASES, Case
+from normfuse.check.cases import CASES, OPERANDS, Case
 from normfuse.check.oracle import excesses
 from normfuse.compat.colossalai import LayerNorm1D
 from normfuse.distributed import sequence_parallel, width_sharded
@@ -112,6 +112,7 @@ def on_cases(target, adapt):
     cases = [c for c in CASES if "dropout_p" not in c.options and 1 < c.shape[-1] < 5000]
     cases = [c for c in cases if len(c.shape) > 1 and 0 < c.shape[0] < 100]
     cases = [c for c in cases if c.dims == 1 and c.residual_shape is None]
+    cases = [c for c in cases if c.function in list(OPERANDS)[:4]]
     cases = cases[:: 12 if backend == "triton" else 2] + [
         Case("", function, (5, width), mean=mean)
         for function, width, mean in [

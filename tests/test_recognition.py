@@ -4,7 +4,9 @@ import copy
 import csv
 import importlib
 import inspect
+import itertools
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -51,9 +53,9 @@ def step(module, x, *args):
     return y, *torch.autograd.grad((y * incoming).sum(), leaves, materialize_grads=True)
 
 
-def assert_alike(stock, fused, x):
+def assert_alike(stock, fused, x, *args):
     """Outputs round alike, which a wrong order of roundings would not; gradients are close."""
-    (y, *grads), (expected, *expected_grads) = step(fused, x), step(stock, x)
+    (y, *grads), (expected, *expected_grads) = step(fused, x, *args), step(stock, x, *args)
     assert (y.dtype, y.stride()) == (expected.dtype, expected.stride())
     coarsest = max(torch.finfo(t.dtype).eps for t in (x, y, *grads))
     assert distance(y, expected) <= max(1e-6, coarsest / 8)
@@ -153,52 +155,95 @@ def test_strides_and_autocast_are_kept(calls):
     assert calls["forward"] == 2
 
 
-def test_two_hundred_norms_on_meta_take_one_probe_for_each_setting(monkeypatch, calls):
+def test_two_hundred_norms_on_meta_are_probed_once_for_each_setting(monkeypatch, calls):
     probes, probe = [], formulas.probe
     monkeypatch.setattr(formulas, "probe", lambda *a: probes.append(a) or probe(*a))
     first = module_of(FORMS["llama"]).to("meta")
     model = nn.Sequential(*(copy.deepcopy(first) for _ in range(200)))
     model[7].eps = 1e-5
     assert sum(entry.applied for entry in report(accelerate(model))) == 200
-    assert len(probes) == 2
+    assert len(probes) == 2 * 3  # over the channels of two ranks of tensor, and over rows
     randomised(model.to_empty(device="cpu"))(torch.randn(1, 2, WIDTH))
     assert calls["forward"] == 200
+
+
+def by_hand(m, x):
+    c = x - x.mean(1, keepdim=True)
+    return m.w[:, None, None] * c / (c.pow(2).mean(1, True) + m.eps).sqrt() + m.b[:, None, None]
+
+
+def permuting(m, x):
+    return F.layer_norm(x.permute(0, 2, 3, 1), (WIDTH,), m.w, m.b).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize("forward", [by_hand, permuting])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_channel_norms_return_the_strides_that_they_did(forward, layout, native):
+    stock = randomised(module_of(forward)).to(native.device)
+    x = native.randn(2, WIDTH, WIDTH, WIDTH).contiguous(memory_format=layout)
+    assert_alike(stock, accelerate(copy.deepcopy(stock)), x)
+    assert native.calls == {"forward": 1, "backward": 1}
+
+
+def test_a_gate_by_keyword_absent_or_of_another_kind(calls):
+    def forward(m, x, z=None):
+        return m.w * rms(x if z is None else x * F.silu(z))
+
+    stock, x = randomised(module_of(forward)), torch.randn(2, 3, WIDTH)
+    fused = accelerate(copy.deepcopy(stock))
+    for gate in (x.flip(0), None, x[0]):
+        assert_close(fused(x, z=gate), stock(x, z=gate))
+    assert calls["forward"] == 2
+    impostor = module_of(lambda m, x, z: m.w * rms(x) * z * torch.sigmoid(1.702 * z), "RMSNorm")
+    assert not report(accelerate(impostor))[0].applied
 
 
 # ---- Every norm class of transformers
 
 with Path(__file__).with_name("norm_census.tsv").open() as file:
     CENSUS = list(csv.reader((line for line in file if line[0] != "#"), delimiter="\t"))
-NOT_PLAIN = ("x_", "odd_", "l2", "unbiased", "adaptive", "rms_gated", "ln_channels", "ln_per_head")
+FAMILIES = {
+    "gated": ("rms_gated",),
+    "channels": ("ln_channels_first", "ln_data_format_switch"),
+    "other": ("x_", "odd_", "l2", "unbiased", "adaptive", "ln_per_head"),
+    "plain": ("",),
+}
 
 
-def instantiate(path, name):
+def instantiate(path, name, **settings):
     """With the width for each argument that has no default; None if that does not make one."""
     try:
         kind = getattr(importlib.import_module(f"transformers.{path}"), name)
         parameters = inspect.signature(kind).parameters.values()
         needed = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
         sizes = [p.name for p in parameters if p.default is None and p.name == "hidden_size"]
-        module = kind(*(1e-5 if "eps" in each else WIDTH for each in needed or sizes))
+        values = {"group_size": 16, "eps": 1e-5}
+        return kind(*(values.get(each, WIDTH) for each in needed or sizes), **settings)
     except Exception:
         return None
-    return module
 
 
 def test_the_census(calls):
-    plain, missed = [], []
+    found, missed = Counter(), []
     for path, name, label in CENSUS:
-        if (stock := instantiate(path, name)) is None:
-            continue
-        fused = accelerate(copy.deepcopy(randomised(stock).eval()))
-        calls.clear()
-        if any(entry.applied and not entry.name for entry in report(fused)):
-            for dtype in (F32, BF16):
-                x = torch.randn(2, 9, WIDTH, dtype=dtype)
+        family = next(each for each, labels in FAMILIES.items() if label.startswith(labels))
+        forms = [(family, {})]
+        if label == "ln_data_format_switch":
+            forms = [("plain", {}), (family, {"data_format": "channels_first"})]
+        for family, settings in forms:
+            if (stock := instantiate(path, name, **settings)) is None:
+                continue
+            fused = accelerate(copy.deepcopy(randomised(stock).eval()))
+            kinds = [entry.kind for entry in report(fused) if entry.applied and not entry.name]
+            calls.clear()
+            for kind, dtype in itertools.product(kinds, (F32, BF16)):
+                shape = (2, WIDTH, 9, 5)[: 3 if "Squeeze" in name else 4]
+                x = torch.randn(shape if kind == "channel_norm" else (2, 9, WIDTH), dtype=dtype)
+                gates = [torch.randn_like(x)] if kind == "gated_norm" else []
                 weights = F32 if label == "ln_fp32_cast_back" else dtype  # all that some accept
-                assert_alike(stock.to(weights), fused.to(weights), x)
-        if not label.startswith(NOT_PLAIN):
-            plain.append(name)
-            missed += [] if calls["backward"] else [name]
-    print(f"recognised {len(plain) - len(missed)} of {len(plain)}; missed {missed}")
-    assert len(plain) >= 240 and len(missed) <= 0.05 * len(plain), missed
+                assert_alike(stock.to(weights), fused.to(weights), x, *gates)
+            found[family, bool(calls["backward"])] += 1
+            missed += [name] if family != "other" and not calls["backward"] else []
+    print(found, missed)
+    for family, fewest in (("plain", 235), ("channels", 22), ("gated", 15)):
+        assert found[family, True] >= max(fewest, 19 * found[family, False]), missed

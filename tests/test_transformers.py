@@ -115,6 +115,18 @@ def test_architectures(kind, calls):
         assert_alike(*(step(each, inputs, real[..., None]) for each in (fused, stock)))
 
 
+def test_convnext_and_mamba_2(calls):
+    sizes = {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 4}
+    for stock, kind, count, norms in (
+        (tiny("convnext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2), "channel_norm", 2, 5),
+        (tiny("mamba2", **sizes), "gated_norm", 2, 5),
+    ):
+        calls.clear()
+        fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+        assert_alike(step(fused, inputs), step(stock, inputs))
+        assert len(applied(fused, kind)) == count and calls["forward"] == norms
+
+
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("use", ["encoder", "decoder", "cross"])
 def test_bert(implementation, use, calls):

@@ -45,7 +45,9 @@ def compile_for(target, cells):
 
 
 @pytest.mark.parametrize("dtypes", [("float32",), ("bfloat16", "float16")], ids="/".join)
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    "operation", [name for name, each in OPERATIONS.items() if not each.shapes]
+)
 def test_sm_90_across_the_grid(operation, dtypes):
     """The half types have the same tiles, so they take turns."""
     cells = [f"{operation}:{dtype}:{width}" for dtype, width in zip(cycle(dtypes), GPU_WIDTHS)]
@@ -55,6 +57,19 @@ def test_sm_90_across_the_grid(operation, dtypes):
         if int(report["cell"].split(":")[2]) % 8 == 0:
             assert report["loads"] == [128], report
             assert report["stores"] == [128] * (report["kernel"] in ("forward", "backward")), report
+
+
+@pytest.mark.parametrize("family", ["channels", "gated", "adaptive"])
+def test_sm_90_on_the_variants_cells(family):
+    shapes = [
+        (n, *s[1:]) for n, each in OPERATIONS.items() if each.family == family for s in each.shapes
+    ]
+    dtypes = cycle(["bfloat16", "float32"])
+    cells = [f"{name}:{next(dtypes)}:{width}:{span}" for name, width, span in shapes]
+    for report in compile_for("sm_90", cells):
+        assert not (report["spilled"] or report["float64"] or report["atomics"]), report
+        if family != "channels":  # whose positions need not be a multiple of a vector
+            assert report["loads"] == [128], report
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])
@@ -69,6 +84,9 @@ def test_other_gpus_in_every_regime(target):
             "rms_norm:float32:16384",
             "layer_norm:float16:32768",
             "dropout:bfloat16:300001",
+            "channels:float16:192:784"
+            if target in ("sm_80", "gfx942")
+            else "gate_first:float32:4096",
         ],
     )
 
@@ -95,8 +113,8 @@ def test_the_width_sharded_phases():
 
 def test_the_table_of_cases_compiles():
     """The interpreter accepts code that the compiler does not."""
-    groups = ("widths", "strides", "mixed", "options", "gradients")
-    cells = [str(index) for index, case in enumerate(CASES) if case.group in groups][::4]
+    groups = ("widths", "strides", "mixed", "options", "gradients", "adaptive", "save_output")
+    cells = [str(index) for index, case in enumerate(CASES) if case.group in groups][::5]
     reports = reports_for("sm_90", cells)
     assert [report["cell"] for report in reports if report["kernel"] == "forward"] == cells
     assert max(report["shared"] for report in reports) <= SHARED_MEMORY["sm_90"]

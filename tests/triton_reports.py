@@ -2,8 +2,9 @@
 
     python tests/triton_reports.py sm_90 layer_norm:bfloat16:4096 ...
 
-A cell is OPERATION:DTYPE:WIDTH with an operation of the benchmark or an activation, or else an
-index into the table of cases. sharded: before a cell gives the width-sharded kernels.
+A cell is OPERATION:DTYPE:WIDTH[:SPAN] with an operation of the benchmark or an activation, or
+else an index into the table of cases.
+sharded: before a cell gives the width-sharded kernels.
 This is a process of its own, because Triton decides between compiling and interpreting at import.
 """
 
@@ -135,11 +136,13 @@ def reports(cell):
         return [describe(*each) for each in compile_sharded(*cell.split(":")[1:])]
     if cell.isdigit():
         return [describe(*each) for each in compile_case(CASES[int(cell)])]
-    operation, dtype, width = cell.split(":")
+    operation, dtype, width, *span = cell.split(":")
+    span = int(span[0]) if span else 0
+    each = 1 if "gate" in operation else span or 1  # rows in a sample
     runs = [
         compile_activation(operation, dtype, rows, int(width))
         if operation in ACTIVATIONS
-        else compile_case(Cell(operation, dtype, rows, int(width)).case())
+        else compile_case(Cell(operation, dtype, rows * each, int(width), span).case())
         for rows in (4, 1, 16)
     ]
     return [

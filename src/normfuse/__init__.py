@@ -3,16 +3,30 @@
 from normfuse.accelerate import accelerate, report, restore, verify
 from normfuse.backends import use_backend
 from normfuse.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from normfuse.modules import LayerNorm, RMSNorm
+from normfuse.modules import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
+from normfuse.variants import (
+    adaptive_layer_norm,
+    adaptive_rms_norm,
+    channel_layer_norm,
+    channel_rms_norm,
+    gated_rms_norm,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LayerNorm",
+    "LayerNorm2d",
     "RMSNorm",
+    "RMSNorm2d",
     "accelerate",
+    "adaptive_layer_norm",
+    "adaptive_rms_norm",
     "add_layer_norm",
     "add_rms_norm",
+    "channel_layer_norm",
+    "channel_rms_norm",
+    "gated_rms_norm",
     "layer_norm",
     "report",
     "restore",

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from normfuse import backends, destination, dropout, operators, reference, shortcut
+from normfuse import backends, destination, dropout, from_output, operators, reference, shortcut
 from normfuse.autograd import fused_norm
 from normfuse.backends import forced
 from normfuse.backends.plan import MISFITS, Plan
@@ -101,7 +101,7 @@ def validated(
     request = Request(*fields)
     for operand in (*operands, out):
         if isinstance(operand, torch.fx.Proxy):
-            return _record(operand, request, operands, out)
+            return _record(request, operands, out)
     if _is_ragged(operands[0]):
         return _each_sample(request, operands, out)
     tensors = [tensor for tensor in (*operands, out) if tensor is not None]
@@ -111,7 +111,7 @@ def validated(
             return result
     spec, dims = resolve(request, *operands, out)
     train = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    watcher = _watcher(tensors)
+    watcher = watcher_of(tensors)
     eager = watcher is None and not is_dynamo_compiling()
     shape, device = operands[0].shape, operands[0].device
     across = shard and shard.norm
@@ -152,7 +152,9 @@ def validated(
                 forget()
             _seen[key] = plan
             shortcut.remember(fields, plan)
-        if train:
+        if train and request.save_output and out is None:
+            y, h = from_output.norm(backend, plan, operands, seed)
+        elif train:
             results = fused_norm(*operands, seed, plan)
             y, h = (results, None) if operands[1] is None else results
         else:
@@ -169,7 +171,7 @@ def validated(
     return (y, h) if spec.return_sum else y
 
 
-def _watcher(tensors: list[Tensor]) -> str | None:
+def watcher_of(tensors: list[Tensor]) -> str | None:
     """Who must see this call as standard torch operations, if anyone."""
     for tensor in tensors:
         if type(tensor) is not Tensor and type(tensor) is not Parameter:
@@ -198,7 +200,9 @@ def uncovered(spec: Spec, operands: Operands) -> str | None:
 def _repeatable(request: Request, given: Operands, prepared: Operands) -> bool:
     """Whether the next call with the same key may skip validation and preparation."""
     changeable = any(isinstance(field, Tensor) for field in request)
-    return not changeable and all(a is b for a, b in zip(given, prepared, strict=True))
+    return not (changeable or request.save_output) and all(
+        a is b for a, b in zip(given, prepared, strict=True)
+    )
 
 
 def broadcast(operands: Operands) -> Operands:
@@ -219,12 +223,17 @@ def _map(operands: Operands, function: Callable[[Tensor], Tensor]) -> Operands:
     return function(input), residual, input_bias, weight, bias
 
 
-def _record(proxy: torch.fx.Proxy, request: Request, operands: Operands, out: Tensor | None) -> Any:
+def record(name: str, given: dict[str, Any]) -> Any:
     """Symbolic tracing knows no dtypes or shapes, so it records the public function."""
-    function = getattr(sys.modules["normfuse"], request.name)
+    function = getattr(sys.modules["normfuse"], name)
+    arguments = {key: given[key] for key in inspect.signature(function).parameters}
+    proxy = next(value for value in arguments.values() if isinstance(value, torch.fx.Proxy))
+    return proxy.tracer.create_proxy("call_function", function, (), arguments)
+
+
+def _record(request: Request, operands: Operands, out: Tensor | None) -> Any:
     given = {**request._asdict(), **dict(zip(OPERAND_NAMES, operands, strict=True)), "out": out}
-    arguments = {name: given[name] for name in inspect.signature(function).parameters}
-    result: Any = proxy.tracer.create_proxy("call_function", function, (), arguments)
+    result = record(request.name, given)
     return (result[0], result[1]) if request.return_sum else result
 
 

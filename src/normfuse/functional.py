@@ -1,13 +1,14 @@
-"""The four public functions. docs/api.md describes every argument."""
+"""The plain and the add norms. docs/api.md describes every argument."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from normfuse import shortcut
 from normfuse.dispatch import norm
+from normfuse.spec import Request
 
 
 def layer_norm(
@@ -21,6 +22,7 @@ def layer_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    save_output: bool = False,
 ) -> Tensor:
     """`F.layer_norm`: normalise the last dimensions to mean 0 and variance 1, scale and shift.
 
@@ -29,10 +31,20 @@ def layer_norm(
         round_before_weight: Round to the input's dtype before the weight, as Llama does.
         out_dtype: The result's dtype. By default torch's, under autocast too.
         out: Write the result here and return it. It may be `input`.
+        save_output: Keep the result for backward, in place of a tensor of the norm's own.
     """
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
-    request = ("layer_norm", normalized_shape, eps, weight_offset, round_before_weight, out_dtype)
+    request: tuple[Any, ...] = (
+        "layer_norm",
+        normalized_shape,
+        eps,
+        weight_offset,
+        round_before_weight,
+        out_dtype,
+    )
+    if save_output and is_grad_enabled():
+        request = _saving_output(request)
     y = shortcut.run(request, input, weight, bias) if out is None else None
     return norm(request, input, None, None, weight, bias, out) if y is None else y
 
@@ -47,6 +59,7 @@ def rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    save_output: bool = False,
 ) -> Tensor:
     """`F.rms_norm`: divide the last dimensions by their root mean square, and scale.
 
@@ -54,7 +67,16 @@ def rms_norm(
     """
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
-    request = ("rms_norm", normalized_shape, eps, weight_offset, round_before_weight, out_dtype)
+    request: tuple[Any, ...] = (
+        "rms_norm",
+        normalized_shape,
+        eps,
+        weight_offset,
+        round_before_weight,
+        out_dtype,
+    )
+    if save_output and is_grad_enabled():
+        request = _saving_output(request)
     y = shortcut.run(request, input, weight, None) if out is None else None
     return norm(request, input, None, None, weight, None, out) if y is None else y
 
@@ -75,6 +97,7 @@ def add_layer_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    save_output: bool = False,
 ) -> Any:
     """LayerNorm over the last dimension of `h = alpha * residual + dropout(input + input_bias)`.
 
@@ -86,10 +109,12 @@ def add_layer_norm(
 
     The other keywords are as in `layer_norm`.
     """
-    request = (
+    request: tuple[Any, ...] = (
         "add_layer_norm", None, eps, weight_offset, round_before_weight, out_dtype,
         alpha, dropout_p, return_sum, sum_dtype,
     )  # fmt: skip
+    if save_output and is_grad_enabled():
+        request = _saving_output(request)
     return norm(request, input, residual, input_bias, weight, bias, out)
 
 
@@ -108,13 +133,20 @@ def add_rms_norm(
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    save_output: bool = False,
 ) -> Any:
     """RMSNorm over the last dimension of `h = alpha * residual + dropout(input + input_bias)`.
 
     `eps` is as in `rms_norm`, and keywords are as in `add_layer_norm`.
     """
-    request = (
+    request: tuple[Any, ...] = (
         "add_rms_norm", None, eps, weight_offset, round_before_weight, out_dtype,
         alpha, dropout_p, return_sum, sum_dtype,
     )  # fmt: skip
+    if save_output and is_grad_enabled():
+        request = _saving_output(request)
     return norm(request, input, residual, input_bias, weight, None, out)
+
+
+def _saving_output(request: tuple[Any, ...]) -> Request:
+    return Request(*request)._replace(save_output=True)

@@ -16,6 +16,7 @@ from normfuse.spec import Spec
 
 _SCHEMA_TYPES = {
     bool: "bool",
+    str: "str",
     int: "SymInt",
     float: "float",
     torch.dtype: "ScalarType",

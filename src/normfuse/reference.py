@@ -5,6 +5,7 @@
     n = c / sqrt(mean(c * c) + eps)
     y = n * (weight + weight_offset) + bias
 
+With a gate, either h = input * silu(gate), or y = n * (weight + weight_offset) * f(gate) + bias.
 The symbols are those of docs/mathematics.md and of both sets of kernels.
 """
 
@@ -18,6 +19,13 @@ from torch import Tensor
 
 from normfuse import dropout
 from normfuse.spec import ActivationSpec, Spec
+
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu_first": F.silu,
+    "silu": F.silu,
+    "one_plus": lambda gate: 1 + gate,
+    "sigmoid": torch.sigmoid,
+}
 
 
 def forward(
@@ -34,13 +42,22 @@ def forward(
 
     `normalize` takes h to n where h is only a part of each row.
     """
+    if spec.layout == "channels":
+        y, _ = forward(spec._replace(layout="rows"), input.mT, None, None, weight, bias, None)
+        return y.mT.contiguous(), None
+    if spec.layout == "samples":
+        weight, bias = (None if each is None else each[:, None] for each in (weight, bias))
     wide = spec.compute_dtype
-    h = input.to(wide)
+    h, gate = input.to(wide), None
     if input_bias is not None:
         h = h + input_bias.to(wide)
     h = _dropped(h, spec.dropout_p, seed)
-    if residual is not None:
+    if residual is not None and spec.adds:
         h = spec.alpha * residual.to(wide) + h
+    elif residual is not None:
+        gate = _GATES[spec.gate](residual.to(wide))
+        if spec.gate == "silu_first":
+            h, gate = h * gate, None
 
     returned = None
     if spec.return_sum:
@@ -52,6 +69,8 @@ def forward(
         y = _rounded(y, spec.input_dtype)
     if weight is not None:
         y = y * (weight.to(wide) + spec.weight_offset)
+    if gate is not None:
+        y = (_rounded(y, spec.input_dtype) if spec.round_before_weight else y) * gate
     if bias is not None:
         y = y + bias.to(wide)
     return y.to(spec.out_dtype).contiguous(), returned
@@ -71,19 +90,33 @@ def backward(
     g = dy * (weight + weight_offset)
     dh += (g - mean(g) - n * mean(g * n)) / sqrt(mean(c * c) + eps)     (RMSNorm: no mean(g))
     """
+    n, scale = _normalize(spec, h.to(spec.compute_dtype))
+    return backward_from(spec, dy, dh, n, scale, weight, seed, needs)
+
+
+def backward_from(
+    spec: Spec,
+    dy: Tensor | None,
+    dh: Tensor | None,
+    n: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    seed: Tensor | None,
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    """The same from n and sqrt(mean(c * c) + eps)."""
     wide = spec.compute_dtype
-    dh = torch.zeros_like(h, dtype=wide) if dh is None else dh.to(wide)
+    dh = torch.zeros_like(n) if dh is None else dh.to(wide)
     dweight = None
     if dy is not None:
         dy = dy.to(wide)
-        n, scale = _normalize(spec, h.to(wide))
         g = dy if weight is None else dy * (weight.to(wide) + spec.weight_offset)
         dh = dh + ((g - _mean(g) if spec.center else g) - n * _mean(g * n)) / scale
         dweight = dy * (_rounded(n, spec.input_dtype) if spec.round_before_weight else n)
-    dinput = dh if seed is None else dh * dropout.factors(seed, h.shape, spec.dropout_p, wide)
+    dinput = dh if seed is None else dh * dropout.factors(seed, n.shape, spec.dropout_p, wide)
 
     terms = (dinput, spec.alpha * dh, dinput, dweight, dy)
-    shapes = [h.shape] * 2 + [h.shape[-1:]] * 3
+    shapes = [n.shape] * 2 + [n.shape[-1:]] * 3
     return [
         term.sum_to_size(shape).to(dtype) if need and term is not None else None
         for term, shape, dtype, need in zip(terms, shapes, spec.operand_dtypes, needs, strict=True)

@@ -90,7 +90,7 @@ class PlainNorm(torch.autograd.Function):
         dweight = empty_like(plan.weight_like) if needs_weight else None
         dbias = empty_like(plan.bias_like) if needs_bias else None
         plan.backward_kernel(
-            get_num_threads(), dy.contiguous(), None, input, None, weight, None,
+            get_num_threads(), dy.contiguous(), None, input, None, weight, None, None,
             dinput, None, None, dweight, dbias,
         )  # fmt: skip
         return dinput, dweight, dbias, None

@@ -29,6 +29,18 @@ class Request(NamedTuple):
     dropout_p: Any = 0.0
     return_sum: Any = False
     sum_dtype: Any = None
+    save_output: Any = False
+
+
+# How the operands are shaped. This and GATES are in the order of csrc/call.h.
+#   rows       input [..., width]              parameters [width]
+#   samples    input [samples, rows, width]    parameters [samples, width]
+#   groups     input [rows, groups, width]     parameters [groups, width]
+#   channels   input [samples, width, rows]    parameters [width]
+LAYOUTS = ("rows", "samples", "groups", "channels")
+# A gate has the input's shape, and takes the residual's place among the operands. silu_first
+# multiplies the input. The others multiply n * weight, and any bias then has the input's shape too.
+GATES = ("none", "silu_first", "silu", "one_plus", "sigmoid")
 
 
 class Spec(NamedTuple):
@@ -49,6 +61,20 @@ class Spec(NamedTuple):
     bias_dtype: torch.dtype | None
     sum_dtype: torch.dtype
     out_dtype: torch.dtype
+    layout: str = "rows"
+    gate: str = "none"
+    from_output: bool = False  # backward is given y, and the bias, in place of what forward kept
+
+    @property
+    def adds(self) -> bool:
+        return self.residual_dtype is not None and self.gate == "none"
+
+    @property
+    def row_dtypes(self) -> set[torch.dtype]:
+        """The types of the tensors that have the input's shape."""
+        shift = None if self.gate == "none" else self.bias_dtype
+        every = (self.input_dtype, self.residual_dtype, shift, self.sum_dtype, self.out_dtype)
+        return {dtype for dtype in every if dtype is not None}
 
     @property
     def operand_dtypes(self) -> tuple[torch.dtype | None, ...]:
@@ -103,14 +129,14 @@ def resolve(
     allowed = _FLOATS if center else _FLOATS_AND_COMPLEX
     parameters = {"input_bias": input_bias, "weight": weight, "bias": bias}
 
-    _check_tensor(name, "input", input, input, allowed)
+    check_tensor(name, "input", input, input, allowed)
     for argument, tensor in (*parameters.items(), ("out", out)):
         if tensor is not None:
-            _check_tensor(name, argument, tensor, input, allowed)
+            check_tensor(name, argument, tensor, input, allowed)
 
     shape, natural_dtype = tuple(input.shape), input.dtype
     if name.startswith("add_"):
-        residual = _check_tensor(name, "residual", residual, input, allowed)
+        residual = check_tensor(name, "residual", residual, input, allowed)
         shape = _broadcast(name, shape, tuple(residual.shape))
         if input.ndim == 0:  # as in torch's addition, a scalar does not widen a tensor
             natural_dtype = residual.dtype
@@ -169,8 +195,12 @@ def torch_out_dtype(center: bool, dtype: torch.dtype, device: torch.device) -> t
     return (F.layer_norm(nothing, (1,)) if center else F.rms_norm(nothing, (1,))).dtype
 
 
-def _check_tensor(
-    name: str, argument: str, tensor: object, input: Tensor, allowed: tuple[torch.dtype, ...]
+def check_tensor(
+    name: str,
+    argument: str,
+    tensor: object,
+    input: Tensor,
+    allowed: tuple[torch.dtype, ...] = _FLOATS,
 ) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name}: {argument} is {type(tensor).__name__}, expected a tensor")

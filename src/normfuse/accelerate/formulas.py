@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from normfuse.accelerate import probing
 from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Spy, distance, noise
 from normfuse.functional import layer_norm, rms_norm
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.spec import KERNEL_DTYPES, Request
+from normfuse.variants import channel_norm, gated_norm
 
 _RESHAPES = frozenset("view reshape view_as reshape_as flatten unflatten contiguous".split())
 _ALLOWED = (
@@ -21,6 +22,8 @@ _ALLOWED = (
     | frozenset("mean sum var var_mean std norm linalg_norm linalg_vector_norm".split())
     | frozenset("layer_norm rms_norm unsqueeze expand_as getitem".split())
 )
+_PERMUTES = frozenset("permute transpose movedim".split())
+_GATES = frozenset(("silu", "sigmoid"))
 WIDEST = 1 << 16
 
 
@@ -32,6 +35,8 @@ class Call(NamedTuple):
     width: int
     device: torch.device
     autocast: torch.dtype | None
+    axis: int = -1  # where the width is: 1 for channels
+    gate: torch.dtype | None = None  # the dtype of a second argument of the same shape
 
 
 class Formula(NamedTuple):
@@ -44,11 +49,27 @@ class Formula(NamedTuple):
     # the input's dtype. A dtype: n to that, and then at each step as torch's operators do.
     rounding: str | torch.dtype
     out_dtype: torch.dtype
-    # The strides of the result: "dense", "input" for the order of the input's, or "unknown".
+    gate: str = "none"  # as in Spec
+    group_size: int | None = None
+    # The strides of the result: "dense" with the width last, "input" for the order of the input's,
+    # or "unknown".
     layout: str = "unknown"
 
+    def gated(self, x: Tensor, gate: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
+        weight = attributes.get(self.weight)
+        return gated_norm(self._request(), x, gate, weight, self.gate, self.group_size)
+
+    def over_channels(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
+        """For a formula that rounds once."""
+        weight, bias = attributes.get(self.weight), attributes.get(self.bias)
+        return channel_norm(self._request(), x, weight, bias, 1)
+
+    def _request(self) -> Request:
+        name, rounds = "layer_norm" if self.center else "rms_norm", self.rounding == "normalized"
+        return Request(name, None, self.eps, self.offset, rounds, self.out_dtype)
+
     def __call__(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
-        center, eps, weight, bias, offset, rounding, out_dtype, _ = self
+        center, eps, weight, bias, offset, rounding, out_dtype, _, _, _ = self
         gain: Any = attributes.get(weight)
         shift, width = attributes.get(bias), x.shape[-1]
         staged = not isinstance(rounding, str)
@@ -73,7 +94,8 @@ class Formula(NamedTuple):
 def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
     """The formula that gives the module's outputs and gradients on random parameters."""
     parameters: dict[str, Tensor] = {}
-    audit = Audit(_ALLOWED)
+    allowed = _ALLOWED | (_PERMUTES if call.axis == 1 else _GATES if call.gate else frozenset())
+    audit, gates = Audit(allowed, call.axis), list[Tensor]()
 
     def substitute(path: str, value: Any) -> Tensor:
         if path not in parameters:
@@ -85,23 +107,32 @@ def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
         torch.autocast, call.device.type, call.autocast, call.autocast is not None
     )
 
+    def ours(formula: Formula, x: Tensor) -> Tensor:
+        with autocast():
+            return formula.gated(x, gates[0], parameters) if gates else formula(x, parameters)
+
     def run(x: Tensor) -> Tensor:
+        """The argument and the result have the width last."""
+        x = x.movedim(-1, call.axis).contiguous()
         while True:
             try:
-                with probing.unchanged(x), autocast(), audit:
-                    y = spy.forward(x)
+                with probing.unchanged(x, *gates), autocast(), audit:
+                    y = spy.forward(x, *gates)
                 break
             except _Unprepared as missing:
                 path, value = missing.args
                 parameters[path] = _parameter(path, value, call, len(parameters))
         if type(y) is not Tensor or y.shape != x.shape or y.dtype not in KERNEL_DTYPES:
             raise Declined("it does not return one tensor of its input's shape")
-        return y
+        return y.movedim(call.axis, -1)
 
     # Enough elements to tell roundings apart, and no two dimensions alike.
-    leading = (2 + 200 // call.width, 3, *[1] * call.ndim)[: call.ndim - 1]
-    leading = tuple(size + (size == call.width) * 5 for size in leading)
+    first = 2 + 200 // call.width
+    sizes = [first, *(size for size in range(2, call.ndim + 3) if size != first)]
+    leading = [size + (size == call.width) * 201 for size in sizes[: call.ndim - 1]]
     base = (noise(*leading, call.width) + 0.5).to(call.device)
+    if call.gate:
+        gates.append((2 * noise(*base.shape, seed=9)).to(call.device, call.gate))
     with torch.no_grad():
         samples = [(x := base.to(call.dtype), run(x))]
         epsilons = [n for n in sorted(audit.numbers) if 0 < n <= 1] or [0.0]
@@ -110,26 +141,29 @@ def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
         # At its root, epsilon is half of the denominator, and any other place for it shows.
         for scale in (*(math.sqrt(eps) for eps in epsilons if eps), 0.0, 50.0):
             samples.append((x := (base * scale).to(call.dtype), run(x)))
-        coarsest = max(torch.finfo(t.dtype).eps for t in (*samples[0], *parameters.values()))
-        with autocast():
-            for formula in _candidates(call, parameters, epsilons, samples[0][1].dtype):
-                if all(_same(formula(x, parameters), y, coarsest) for x, y in samples):
-                    break
-            else:
-                raise Declined("its outputs match no LayerNorm or RMSNorm")
+        operands = (*gates, *parameters.values())
+        coarsest = max(torch.finfo(t.dtype).eps for t in (*samples[0], *operands))
+        candidates = _candidates(call, parameters, epsilons, samples[0][1].dtype)
+        if gates:
+            candidates = _with_gates(
+                candidates, call, [getattr(module, p, None) for p in spy.paths]
+            )
+        for formula in candidates:
+            if all(_same(ours(formula, x), y, coarsest) for x, y in samples):
+                break
+        else:
+            raise Declined("its outputs match no LayerNorm or RMSNorm")
 
     x, y = samples[0]
-    leaves = [tensor.requires_grad_() for tensor in (x, *parameters.values())]
+    leaves = [tensor.requires_grad_() for tensor in (x, *operands)]
     incoming = y + 1 + noise(*y.shape, seed=1).to(y)  # along y, so that the statistics matter
-    theirs = run(x)
-    with autocast():
-        ours = formula(x, parameters)
-    pairs = zip(*(probing.gradients(out, leaves, incoming) for out in (ours, theirs)), strict=True)
-    if not _same(ours, theirs, coarsest) or any(distance(*p) > 1e-4 + 8 * coarsest for p in pairs):
+    results = ours(formula, x), run(x)
+    pairs = zip(*(probing.gradients(out, leaves, incoming) for out in results), strict=True)
+    if not _same(*results, coarsest) or any(distance(*p) > 1e-4 + 8 * coarsest for p in pairs):
         raise Declined("its gradients differ from the norm's")
-    if "layer_norm" in audit.names:
+    if "layer_norm" in audit.names and y.is_contiguous():
         return formula._replace(layout="dense")
-    return formula if audit.names & _RESHAPES else formula._replace(layout="input")
+    return formula if audit.names & (_RESHAPES | _PERMUTES) else formula._replace(layout="input")
 
 
 class _Unprepared(BaseException):
@@ -160,6 +194,16 @@ def _candidates(
         fused_bias = bias is not None and isinstance(rounding, str)  # which `rms_norm` lacks
         if (weight or not needs_weight) and (center or not fused_bias):
             yield Formula(center, eps, weight, bias, offset, rounding, out_dtype)
+
+
+def _with_gates(formulas: Iterator[Formula], call: Call, settings: list[Any]) -> Iterator[Formula]:
+    """A setting that the forward read may be a group's size, or the number of groups."""
+    divisors = [n for n in settings if type(n) is int and n > 0 and call.width % n == 0]
+    sizes = dict.fromkeys([call.width, *divisors, *(call.width // n for n in divisors)])
+    for formula in formulas:
+        if not formula.center and not formula.bias and formula.rounding in ("once", "normalized"):
+            for gate, size in itertools.product(("silu_first", "silu", "sigmoid"), sizes):
+                yield formula._replace(gate=gate, group_size=size)
 
 
 def _same(got: Tensor, expected: Tensor, spacing: float) -> bool:

@@ -44,6 +44,7 @@ def add_norm(
 ) -> Any:
     """norm(residual + dropout(x + bias))."""
     fused: dict[str, Any] = {"input_bias": bias, "dropout_p": dropout_p, **options}
+    fused["save_output"] = vars(norm).get("save_output", False)
     if roles.is_centered(norm):
         return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps, **fused)
     return add_rms_norm(x, residual, norm.weight, norm.eps, **fused)

@@ -208,8 +208,9 @@ class Audit(TorchFunctionMode):
     Samples cannot rule out a clamp, or a branch on a value or a length, that lies beyond them.
     """
 
-    def __init__(self, allowed: frozenset[str]) -> None:
+    def __init__(self, allowed: frozenset[str], axis: int = -1) -> None:
         super().__init__()
+        self._axis = axis  # the dimension whose size is the same in every call
         self.allowed, self.names, self.numbers = allowed, set[str](), set[float]()
 
     def __torch_function__(
@@ -222,10 +223,11 @@ class Audit(TorchFunctionMode):
         self.numbers.update(v for v in (*args, *kwargs.values()) if type(v) is float)
         result = func(*args, **kwargs)
         if name in ("shape", "size", "numel") and args[0].ndim > 1:
+            axis = self._axis % args[0].ndim
             if isinstance(result, tuple):
-                return torch.Size([*map(_Length, result[:-1]), result[-1]])
-            dim = (*args[1:], *kwargs.values())
-            return result if dim in ((-1,), (args[0].ndim - 1,)) else _Length(result)
+                return torch.Size(n if i == axis else _Length(n) for i, n in enumerate(result))
+            dims = [dim % args[0].ndim for dim in (*args[1:], *kwargs.values())]
+            return result if dims == [axis] else _Length(result)
         return result
 
 
@@ -245,10 +247,10 @@ class _Length(int):
 
 
 @contextlib.contextmanager
-def unchanged(tensor: Tensor) -> Iterator[None]:
-    before = tensor.detach().clone()
+def unchanged(*tensors: Tensor) -> Iterator[None]:
+    before = [tensor.detach().clone() for tensor in tensors]
     yield
-    if not torch.equal(tensor, before):
+    if not all(map(torch.equal, tensors, before)):
         raise Declined("it overwrites its input")
 
 

@@ -28,6 +28,8 @@ swap.HANDLERS.update(
     torch_layer=torch_layers.HANDLER,
     hf_attention=hf_attention.HANDLER,
     hf_layer=hf_layers.HANDLER,
+    gated_norm=norms.GATED,
+    channel_norm=norms.CHANNELS,
     norm=norms.OTHER,
     chain=chains.HANDLER,
 )
@@ -62,7 +64,7 @@ def accelerate(
         unpad: BERT-family encoders skip padding tokens, and return zeros for them.
     """
     flags = {"residual": residuals, "attention": attention, "mlp": mlp, "unpad": unpad}
-    flags |= {"layer_norm": norms, "rms_norm": norms}
+    flags |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), norms)
     wanted = {kind for kind, on in flags.items() if on}
     changes = []
     for _, module, handler, findings in sites("accelerate", model, wanted):

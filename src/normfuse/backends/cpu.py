@@ -10,7 +10,7 @@ from torch import Tensor, get_num_threads
 
 from normfuse import dropout
 from normfuse.backends.plan import PHASES, ActivationKernel, Plan, UnavailableError
-from normfuse.spec import ACTIVATIONS, ActivationSpec, Spec
+from normfuse.spec import ACTIVATIONS, GATES, LAYOUTS, ActivationSpec, Spec
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 _LIBRARY = "libnormfuse_cpu.so"
@@ -67,14 +67,13 @@ class CpuPlan(Plan):
             self.floats.new_empty(spec.width, dtype=dtype) for dtype in self.parameter_dtypes
         )
         library = load()
-        types = {spec.input_dtype, spec.residual_dtype, spec.sum_dtype, spec.out_dtype} - {None}
-        storage = str(spec.input_dtype) if len(types) == 1 else "mixed"
+        storage = str(spec.input_dtype) if len(spec.row_dtypes) == 1 else "mixed"
         rounding = str(spec.input_dtype if spec.round_before_weight else torch.float32)
         options = (
             *(library.isa, spec.width, storage, rounding, spec.center, self.keeps_n),
             *(spec.eps, spec.alpha, spec.weight_offset),
             *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
-            PHASES.index(phase),
+            *(PHASES.index(phase), LAYOUTS.index(spec.layout), GATES.index(spec.gate)),
         )
         self.forward_kernel = library.module.bind_forward(*options)
         self.backward_kernel = library.module.bind_backward(*options)

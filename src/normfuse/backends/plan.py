@@ -32,12 +32,14 @@ class UnavailableError(RuntimeError):
 class Plan(ABC):
     """The kernels for one Spec on one device.
 
+    `forward` and `backward` serve ungated rows; normfuse/shaped.py launches the other forms.
     Forward hands backward two tensors, `kept` and `stats`:
 
         call                    kept                     stats, one float32 plane each
         plain norm              the input itself         rstd; for LayerNorm, shift and offset
         add with return_sum     h, as returned           the same
         add without it          n, rounded to sum_dtype  rstd
+        from_output             y                        rstd
 
     with n = (h - shift - offset) * rstd. The mean is kept as two floats because one would round
     away the spread of a row whose mean is large. Where h is never rounded, n is kept in its place:
@@ -105,10 +107,12 @@ class Plan(ABC):
         seed: Tensor | None,
         needs: Sequence[bool],
         share: bool = True,
+        bias: Tensor | None = None,
     ) -> list[Tensor | None]:
         """The needed gradients of input, residual, input_bias, weight and bias.
 
         With `share`, the first two are one tensor where they are equal, as for torch's addition.
+        `bias` is for a plan that works from the output.
         """
         # A small backward is mostly Python, so contiguous operands make no further calls.
         dense = dy.is_contiguous() and kept.is_contiguous() and stats.is_contiguous()
@@ -125,7 +129,7 @@ class Plan(ABC):
                 grads[index] = self._empties[index].new_empty(self.spec.width)
             else:
                 grads[index] = empty_like(dy) if dense and dy.dtype is dtype else _empty(dy, dtype)
-        self.launch_backward(dy, dh, kept, stats, weight, seed, *grads)
+        self.launch_backward(dy, dh, kept, stats, weight, bias, seed, *grads)
         if share:
             grads[1] = grads[0]
         return grads
@@ -156,14 +160,15 @@ class Plan(ABC):
         kept: Tensor,
         stats: Tensor,
         weight: Tensor | None,
+        bias: Tensor | None,
         seed: Tensor | None,
         *grads: Tensor | None,
     ) -> None:
-        """Fill the gradients that are not None."""
+        """Fill the gradients that are not None. A gated plan takes the gate in place of dh."""
 
 
 def keeps_n(spec: Spec) -> bool:
-    return spec.residual_dtype is not None and not spec.return_sum
+    return spec.from_output or (spec.adds and not spec.return_sum)
 
 
 def stats_planes(spec: Spec) -> int:

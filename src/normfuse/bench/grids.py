@@ -18,11 +18,13 @@ class Operation(NamedTuple):
     # Tensors of the input's size that must be read or written.
     forward_traffic: int
     backward_traffic: int
+    family: str = ""  # what it is averaged with; the plain and add norms have none
+    # Its own rows, width and span, in place of the device's shapes. A span is the positions of an
+    # image, the columns of a group, or the tokens of a sample.
+    shapes: Sequence[tuple[int, int, int]] = ()
 
-    def case(self, shape: Shape, dtype: torch.dtype) -> Case:
-        return Case(
-            "bench", self.function, shape, dtype, self.options, without=self.without, mean=0
-        )
+
+_CONVNEXT_T = [(8 * side**2, 96 * 56 // side, side**2) for side in (56, 28, 14, 7)]
 
 
 OPERATIONS = {
@@ -30,8 +32,23 @@ OPERATIONS = {
     "rms_norm": Operation("rms_norm", {}, (), 2, 3),
     "add_layer_norm": Operation("add_layer_norm", {}, (), 3, 3),
     "add_rms_norm": Operation("add_rms_norm", {"return_sum": True}, ("input_bias",), 4, 4),
-    "dropout": Operation("add_layer_norm", {"dropout_p": 0.1}, (), 3, 4),
-}
+    "dropout": Operation("add_layer_norm", {"dropout_p": 0.1}, (), 3, 4, "dropout"),
+    "channels": Operation("channel_layer_norm", {"dim": 1}, (), 2, 3, "channels", _CONVNEXT_T),
+    # Mamba 2 at 130M and 2.7B, and at 7B in groups; Qwen3-Next's heads.
+    "gate_first": Operation(
+        "gated_rms_norm", {"gate_first": True}, (), 3, 5, "gated",
+        [(2048, 1536, 0), (512, 5120, 0), (512, 8192, 1024)],
+    ),
+    "gate_after": Operation("gated_rms_norm", {}, (), 3, 5, "gated", [(16384, 128, 0)]),
+    # DiT-B, with a scale for each sample; Protenix's tokens and atoms, with one for each row.
+    "adaptive": Operation(
+        "adaptive_layer_norm", {}, (), 2, 3, "adaptive", [(4096, 768, 256), (2048, 768, 1024)]
+    ),
+    "adaptive_sigmoid": Operation(
+        "adaptive_layer_norm", {"sigmoid": True}, (), 4, 5, "adaptive",
+        [(384, 768, 0), (24576, 128, 0)],
+    ),
+}  # fmt: skip
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
 
 CPU_SHAPES = (
@@ -41,6 +58,7 @@ CPU_SHAPES = (
 GPU_SHAPES = ((1, 4096), (128, 4096), (4096, 1024), (4096, 4096))
 GPU_WIDTHS = (16, 64, 128, 384, 768, 833, 1024, 4096, 8192, 16384, 32768, 65536)
 LARGE_BYTES = 256 << 20
+_GPU_BATCHES = 16  # times as many rows for the operations that have their own shapes
 
 
 class Cell(NamedTuple):
@@ -48,12 +66,27 @@ class Cell(NamedTuple):
     dtype: str
     rows: int
     width: int
+    span: int = 0
 
     def case(self) -> Case:
-        return OPERATIONS[self.operation].case((self.rows, self.width), DTYPES[self.dtype])
+        function, options, without, *_ = OPERATIONS[self.operation]
+        shape: tuple[int, ...] = (self.rows, self.width)
+        span, of_scale = self.span or self.rows, None
+        if self.operation == "channels":
+            shape = (self.rows // span, self.width, span)
+        elif self.operation == "adaptive":
+            shape, of_scale = ((self.rows // span, each, self.width) for each in (span, 1))
+        elif self.span:
+            options = {**options, "group_size": span}
+        dtype = DTYPES[self.dtype]
+        return Case(
+            "bench", function, shape, dtype, options,
+            without=without, residual_shape=of_scale, mean=0,
+        )  # fmt: skip
 
     def __str__(self) -> str:
-        return f"{self.operation} {self.dtype} {self.rows}x{self.width}"
+        span = f" in spans of {self.span}" if self.span else ""
+        return f"{self.operation} {self.dtype} {self.rows}x{self.width}{span}"
 
     @property
     def shape_name(self) -> str:
@@ -79,7 +112,10 @@ def grid(
 ) -> list[Cell]:
     """The device's grid. Each argument that is given replaces that axis."""
 
-    def default_shapes(dtype: str) -> Sequence[Shape]:
+    def default_shapes(operation: str, dtype: str) -> Sequence[tuple[int, ...]]:
+        if own := OPERATIONS[operation].shapes:
+            times = 1 if device.type == "cpu" else _GPU_BATCHES
+            return [(rows * times, *others) for rows, *others in own[: 1 if quick else None]]
         if device.type == "cpu":
             return ((1, 4096), (2048, 768)) if quick else CPU_SHAPES
         if quick:
@@ -90,6 +126,6 @@ def grid(
         Cell(operation, dtype, *shape)
         for operation in operations or OPERATIONS
         for dtype in dtypes or (("float32", "bfloat16") if quick else DTYPES)
-        for shape in shapes or default_shapes(dtype)
+        for shape in shapes or default_shapes(operation, dtype)
     ]
     return list(dict.fromkeys(cells))

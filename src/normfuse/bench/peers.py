@@ -1,5 +1,6 @@
 """The implementations that normfuse is timed against, each called as its users would."""
 
+import functools
 import importlib.util
 import types
 from collections.abc import Callable, Mapping
@@ -9,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import normfuse
 from normfuse import functional
-from normfuse.bench.grids import Cell
+from normfuse.bench.grids import OPERATIONS, Cell
 
 EPS = 1e-5
 # Takes a cell's tensors in the order of its function's operands.
@@ -25,9 +27,15 @@ class Peer(NamedTuple):
     own_threads: bool = False
 
 
-def _forms(layer_norm: Function, rms_norm: Function, width: int) -> dict[str, Function]:
-    """The five operations, from the two plain norms and torch's addition and dropout."""
-    shape = (width,)
+def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Function]:
+    """Every operation, from the two plain norms and torch's own operators."""
+    shape, span = (cell.width,), cell.span
+
+    def gate_first(x: Tensor, gate: Tensor, w: Tensor) -> Any:
+        h = x * F.silu(gate)
+        if not span:
+            return rms_norm(h, shape, w, EPS)
+        return F.rms_norm(h.unflatten(-1, (-1, span)), (span,), None, EPS).flatten(-2) * w
 
     def add_rms_norm(x: Tensor, residual: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         h = x + residual
@@ -39,12 +47,21 @@ def _forms(layer_norm: Function, rms_norm: Function, width: int) -> dict[str, Fu
         "add_layer_norm": lambda x, r, c, w, b: layer_norm(x + c + r, shape, w, b, EPS),
         "add_rms_norm": add_rms_norm,
         "dropout": lambda x, r, c, w, b: layer_norm(F.dropout(x + c, 0.1) + r, shape, w, b, EPS),
+        # As timm does, it returns a channels-last view, and is spared the copy back.
+        "channels": lambda x, w, b: layer_norm(x.mT, shape, w, b, EPS).mT,
+        "gate_first": gate_first,
+        "gate_after": lambda x, gate, w: rms_norm(x, shape, w, EPS) * F.silu(gate),
+        "adaptive": lambda x, s, t: F.layer_norm(x, shape, eps=EPS) * (1 + s) + t,
+        "adaptive_sigmoid": lambda x, s, t: F.layer_norm(x, shape, eps=EPS) * s.sigmoid() + t,
     }
 
 
 def ours(cell: Cell) -> Function:
+    if OPERATIONS[cell.operation].shapes:
+        case = cell.case()
+        return functools.partial(getattr(normfuse, case.function), eps=EPS, **case.options)
     add_layer_norm, add_rms_norm = functional.add_layer_norm, functional.add_rms_norm
-    forms = _forms(functional.layer_norm, functional.rms_norm, cell.width)
+    forms = _forms(functional.layer_norm, functional.rms_norm, cell)
     forms |= {
         "add_layer_norm": lambda x, r, c, w, b: add_layer_norm(x, r, w, b, EPS, input_bias=c),
         "add_rms_norm": lambda x, r, w: add_rms_norm(x, r, w, EPS, return_sum=True),
@@ -54,7 +71,7 @@ def ours(cell: Cell) -> Function:
 
 
 def _eager(cell: Cell) -> Function:
-    return _forms(F.layer_norm, F.rms_norm, cell.width)[cell.operation]
+    return _forms(F.layer_norm, F.rms_norm, cell)[cell.operation]
 
 
 def _compiled(cell: Cell) -> Function:
@@ -74,7 +91,7 @@ def _liger(cell: Cell) -> Function:
     forms = _forms(
         lambda x, _, w, b, eps: LayerNorm.apply(x, w, b, eps),
         lambda x, _, w, eps: RMSNorm.apply(x, w, eps, 0.0, "llama", False),
-        cell.width,
+        cell,
     )
     forms["add_rms_norm"] = lambda x, r, w: AddRMSNorm.apply(x, r, w, EPS, 0.0, "llama", False)
     return forms[cell.operation]

@@ -7,6 +7,7 @@ from statistics import median, quantiles
 from rich.table import Table
 from rich.text import Text
 
+from normfuse.bench.grids import OPERATIONS
 from normfuse.bench.results import Measurement, Race, Results, geometric_mean
 from normfuse.tables import table
 
@@ -55,7 +56,7 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullLocator
 
-    groups = [(title, group) for title, group in _groups(results) if "dropout" not in title][:2]
+    groups = list(_groups(results))[:2]
     figure = Figure(figsize=(11, 4.6), layout="constrained")
     figure.suptitle(f"normfuse on {results.machine['device']}", parse_math=False)
     panels = figure.subplots(1, max(1, len(groups)), sharey=True, squeeze=False)[0]
@@ -82,13 +83,16 @@ def chart(results: Results, path: Path) -> None:
 
 def _groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
     """What is averaged together. Dropout stands apart, because it would inflate the mean."""
-    for drops in (False, True):
+    for family in dict.fromkeys(operation.family for operation in OPERATIONS.values()):
         for mode, clock, measurements in results.series():
-            group = [
-                m for m in measurements if m.ratios and (m.cell.operation == "dropout") == drops
-            ]
+            group = [m for m in measurements if m.ratios and _family(m) == family]
             if group:
-                yield f"{'dropout, ' if drops else ''}{_MODES[mode]}, {clock} time", group
+                yield f"{family and family + ', '}{_MODES[mode]}, {clock} time", group
+
+
+def _family(measurement: Measurement) -> str:
+    operation = OPERATIONS.get(measurement.cell.operation)
+    return operation.family if operation else ""
 
 
 def _duration(seconds: float) -> str:

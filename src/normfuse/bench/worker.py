@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse import backends, functional
+import normfuse
+from normfuse import backends
 from normfuse.bench import clocks, peers
 from normfuse.bench.grids import OPERATIONS, Cell
 from normfuse.bench.results import COPIES, OURS, Measurement
@@ -50,7 +51,7 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
     """Check normfuse's results against float64, then time it beside its peers."""
     case, operation = cell.case(), OPERATIONS[cell.operation]
     with backends.use_backend(backends.NATIVE[device.type]):
-        shares = excesses(getattr(functional, case.function), *case.build(device))
+        shares = excesses(getattr(normfuse, case.function), *case.build(device))
     if max(shares.values()) > 1:
         raise ArithmeticError(f"normfuse is inaccurate on {cell}: {shares} of the allowed error")
 

@@ -10,7 +10,7 @@ from torch import bfloat16 as bf16
 from torch import float16 as f16
 from torch import float32 as f32
 
-from normfuse import functional
+import normfuse
 from normfuse.check.oracle import excesses
 from normfuse.spec import KERNEL_DTYPES
 
@@ -19,6 +19,11 @@ OPERANDS = {
     "rms_norm": ("input", "weight"),
     "add_layer_norm": ("input", "residual", "input_bias", "weight", "bias"),
     "add_rms_norm": ("input", "residual", "input_bias", "weight"),
+    "channel_layer_norm": ("input", "weight", "bias"),
+    "channel_rms_norm": ("input", "weight"),
+    "gated_rms_norm": ("input", "gate", "weight"),
+    "adaptive_layer_norm": ("input", "scale", "shift"),
+    "adaptive_rms_norm": ("input", "scale", "shift"),
 }
 
 # Each gives a tensor's values other strides or another address.
@@ -47,7 +52,7 @@ class Case:
     loss: str = "yh"  # the outputs that get a gradient
     layout: str = "dense"
     dims: int = 1
-    residual_shape: tuple[int, ...] | None = None
+    residual_shape: tuple[int, ...] | None = None  # or that of scale and shift
     mean: float = 0.5
     spread: float = 1.0
     constant_gradient: float | None = None
@@ -68,14 +73,18 @@ class Case:
             values = torch.randn(shape, generator=generator, device=device)
             return LAYOUTS[self.layout](values.mul_(spread).add_(mean).to(dtype))
 
-        normalized = self.shape[-self.dims :]
+        dim = self.options.get("dim")
+        normalized = self.shape[-self.dims :] if dim is None else (self.shape[dim],)
         residual_shape = self.shape if self.residual_shape is None else self.residual_shape
         recipes = {
             "input": (self.shape, self.mean, self.spread),
             "residual": (residual_shape, 0.0, self.spread),
             "input_bias": (normalized, 0.0, self.spread / 2),
-            "weight": (normalized, 1.0, 0.3),
+            "weight": (normalized, 1.0, 0.1 if self.options.get("save_output") else 0.3),
             "bias": (normalized, 0.0, 0.5),
+            "gate": (self.shape, 0.0, 2.0),
+            "scale": (residual_shape, 0.0, 1.0),
+            "shift": (residual_shape, 0.0, 0.5),
         }
         arguments = dict(self.options)
         for name in OPERANDS[self.function]:
@@ -84,9 +93,9 @@ class Case:
                 tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
                 arguments[name] = tensor.requires_grad_(name not in self.frozen)
         natural = arguments["input"].dtype
-        if "residual" in arguments:
-            natural = torch.promote_types(natural, arguments["residual"].dtype)
-        else:
+        for name in {"residual", "scale", "shift"} & arguments.keys():
+            natural = torch.promote_types(natural, arguments[name].dtype)
+        if self.function in ("layer_norm", "rms_norm"):
             arguments["normalized_shape"] = normalized
 
         shape = tuple(torch.broadcast_shapes(self.shape, residual_shape))
@@ -102,7 +111,7 @@ class Case:
 
     def run(self, device: torch.device) -> dict[str, float]:
         """Each result's error as a share of the allowed error."""
-        return excesses(getattr(functional, self.function), *self.build(device))
+        return excesses(getattr(normfuse, self.function), *self.build(device))
 
 
 def _table() -> Iterator[Case]:
@@ -199,4 +208,60 @@ def _table() -> Iterator[Case]:
         yield Case("inference", function, (2, 40000), f32, options, frozen=OPERANDS[function])
 
 
-CASES = tuple(_table())
+def _variants() -> Iterator[Case]:
+    channels = {"dim": 1}
+    for dtype in KERNEL_DTYPES:
+        for function in ("channel_layer_norm", "channel_rms_norm"):
+            yield Case("channels", function, (2, 96, 7, 7), dtype, channels)
+        yield Case("channels", "channel_layer_norm", (1, 37, 19, 17), dtype, channels)
+        for first in (False, True):
+            yield Case("gated", "gated_rms_norm", (3, 5, 833), dtype, {"gate_first": first})
+            grouped = {"gate_first": first, "group_size": 40}
+            yield Case("gated", "gated_rms_norm", (3, 5, 120), dtype, grouped, layout="sliced")
+        for index, shape in enumerate(((3, 1, 200), (3, 9, 200), (9, 200))):
+            for sigmoid in (False, True):
+                function = ("adaptive_layer_norm", "adaptive_rms_norm")[index == 0 and sigmoid]
+                options = {"sigmoid": sigmoid}
+                yield Case("adaptive", function, (3, 9, 200), dtype, options, residual_shape=shape)
+
+    for shape, dim in (((1, 1500, 5), 1), ((40, 6, 3), 0), ((3, 2, 9, 5), -2), ((0, 8, 4), 1)):
+        yield Case("channels", "channel_layer_norm", shape, f32, {"dim": dim}, mean=3)
+    yield Case("channels", "channel_rms_norm", (2, 8, 0), f32, channels)
+    yield Case("channels", "channel_layer_norm", (2, 200, 35), f32, channels, mean=1e4)
+    yield Case("channels", "channel_layer_norm", (2, 24, 35), f32, {**channels, "eps": 0.0})
+    yield Case("channels", "channel_layer_norm", (2, 24, 35), bf16, channels, {"weight": f32})
+    yield Case("channels", "channel_layer_norm", (2, 24, 35), f16, channels, without=("weight",))
+    yield Case("channels", "channel_layer_norm", (2, 24, 35), f32, channels, frozen=("input",))
+    yield Case("rows", "channel_layer_norm", (24, 8, 1500), f32, channels, constant_gradient=0.1)
+    for layout in ("padded", "stepped", "transposed", "misaligned"):
+        yield Case("channels", "channel_layer_norm", (3, 24, 5), bf16, channels, layout=layout)
+        yield Case("gated", "gated_rms_norm", (3, 5, 96), f32, {"group_size": 16}, layout=layout)
+        yield Case("adaptive", "adaptive_rms_norm", (3, 5, 96), f32, layout=layout)
+    yield Case("gated", "gated_rms_norm", (2, 20000), f32, {"gate_first": True})
+    yield Case("gated", "gated_rms_norm", (2, 20000), bf16, {"group_size": 10000})
+    yield Case("gated", "gated_rms_norm", (9, 200), bf16, {}, {"gate": f32, "weight": f32})
+    yield Case("gated", "gated_rms_norm", (9, 200), without=("weight",), frozen=("input",))
+    yield Case("gated", "gated_rms_norm", (0, 96), f32, {"group_size": 32})
+    for shape, of_scale in (
+        ((2, 3, 5, 96), (2, 1, 5, 96)),
+        ((2, 3, 5, 96), (2, 1, 1, 96)),
+        ((2, 3, 5, 96), (96,)),
+        ((17, 6, 24), (17, 1, 24)),
+        ((2, 2, 20000), (2, 1, 20000)),
+        ((2, 0, 96), (2, 1, 96)),
+    ):
+        yield Case("adaptive", "adaptive_layer_norm", shape, residual_shape=of_scale)
+    yield Case("adaptive", "adaptive_layer_norm", (2, 5, 96), mean=1e4, residual_shape=(2, 1, 96))
+    yield Case("adaptive", "adaptive_layer_norm", (5, 96), bf16, {}, {"shift": f32})
+
+    saves = {"save_output": True}
+    for dtype in KERNEL_DTYPES:
+        yield Case("save_output", "layer_norm", (9, 200), dtype, saves)
+        yield Case("save_output", "add_rms_norm", (9, 200), dtype, {**saves, "return_sum": True})
+    yield Case("save_output", "add_layer_norm", (70, 16), f32, {**saves, "dropout_p": 0.1})
+    yield Case("save_output", "rms_norm", (9, 200), bf16, {**saves, "weight_offset": 1.0})
+    yield Case("save_output", "rms_norm", (2, 20000), f32, saves, without=("weight",))
+    yield Case("save_output", "layer_norm", (6, 200), f32, saves, mean=1e4, layout="stepped")
+
+
+CASES = (*_table(), *_variants())

@@ -21,7 +21,7 @@ _FEW_ELEMENTS = 128
 def excesses(
     function: Callable[..., Any], arguments: Mapping[str, Any], grads: Sequence[Tensor | None] = ()
 ) -> dict[str, float]:
-    """Call one of the four functions; give each result's error as a share of what is allowed.
+    """Call one of the public functions; give each result's error as a share of what is allowed.
 
     `grads` are the incoming gradients of y and h. The keys are "y", "h", and the names of the
     arguments that require a gradient.
@@ -83,6 +83,13 @@ def _formula(
     returned_sum: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor]:
     h = given["input"] + given.get("input_bias", 0.0)
+    if "dim" in given:
+        rows = {**given, "input": h.movedim(given["dim"], -1)}
+        dim = rows.pop("dim")
+        return _formula(center, rows, input_dtype, seed, ())[0].movedim(-1, dim), h
+    gate = given["gate"] / (1 + (-given["gate"]).exp()) if "gate" in given else 1.0
+    if given.get("gate_first"):
+        h, gate = h * gate, 1.0
     if given.get("dropout_p"):
         h = h * dropout.factors(seed, h.shape, given["dropout_p"], torch.float64)
     exact_sum = h = given.get("alpha", 1.0) * given.get("residual", 0.0) + h
@@ -92,12 +99,16 @@ def _formula(
     dims = tuple(range(-len(given.get("normalized_shape", [0])), 0))
     eps = given.get("eps", 1e-5 if center else _spacing(torch.float32))
     c = h - h.mean(dims, keepdim=True) if center else h
-    y = c / (c.square().mean(dims, keepdim=True) + eps).sqrt()
+    c = c.unflatten(-1, (-1, given["group_size"])) if given.get("group_size") else c
+    y = (c / (c.square().mean(dims, keepdim=True) + eps).sqrt()).reshape(h.shape)
     if given.get("round_before_weight"):
         y = y + (y.to(input_dtype) - y).detach()
     if "weight" in given:
         y = y * (given["weight"] + given.get("weight_offset", 0.0))
-    return y + given.get("bias", 0.0), exact_sum
+    if "scale" in given:
+        y = y * (given["scale"].sigmoid() if given.get("sigmoid") else 1 + given["scale"])
+    shift = given.get("bias", given.get("shift"))
+    return y * gate + (0.0 if shift is None else shift), exact_sum
 
 
 def _gradients(

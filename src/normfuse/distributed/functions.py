@@ -1,4 +1,4 @@
-"""The four public functions, for plain tensors that are each one rank's part of a whole."""
+"""The plain and the add norms, for plain tensors that are each one rank's part of a whole."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ _SIGNATURES: dict[Any, inspect.Signature] = {
 
 
 def sequence_parallel(function: Function, group: Group = None) -> Function:
-    """One of normfuse's four functions, for ranks that hold different rows and the same parameters.
+    """One of the plain or add norms, for ranks that hold different rows and the same parameters.
 
     Forward sends nothing. Backward sums the parameters' gradients over the group.
     """
@@ -32,7 +32,7 @@ def sequence_parallel(function: Function, group: Group = None) -> Function:
 
 
 def width_sharded(function: Function, group: Group = None) -> Function:
-    """One of normfuse's four functions, for ranks that hold different columns of the same rows.
+    """One of the plain or add norms, for ranks that hold different columns of the same rows.
 
     Every shape and parameter is this rank's part. Each direction has one small collective.
     """

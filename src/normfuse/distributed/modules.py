@@ -122,11 +122,20 @@ class LayerNorm(_OnRanks, modules.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         norm = self._on_ranks(layer_norm)
-        return norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            save_output=self.save_output,
+        )
 
 
 class RMSNorm(_OnRanks, modules.RMSNorm):
     """`normfuse.RMSNorm` with `mode` and `group`, as in `LayerNorm`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._on_ranks(rms_norm)(x, self.normalized_shape, self.weight, self.eps)
+        return self._on_ranks(rms_norm)(
+            x, self.normalized_shape, self.weight, self.eps, save_output=self.save_output
+        )

@@ -83,7 +83,7 @@ class _Kernels(torch.autograd.Function):
             dy, kept = as_rows(dy), as_rows(kept)
         if any(needs[:3]):
             if spec.width:
-                measure.launch_backward(dy, None, kept, stats, weight, None, *[None] * 5)
+                measure.launch_backward(dy, None, kept, stats, weight, *[None] * 7)
             means = stats[3 if spec.center else 4 :].mul_(spec.width / width)
             dist.all_reduce(means, group=group)
         if spec.width:

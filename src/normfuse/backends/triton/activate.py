@@ -50,12 +50,9 @@ def _evaluate(z, FUNCTION: tl.constexpr):
         value, slope = z * share, tl.fma(z * 0.39894228, tl.exp(-0.5 * z * z), share)
     elif FUNCTION == "gelu_tanh":
         # (1 + tanh(t)) / 2 = sigmoid(2t)
-        odds = tl.exp(-tl.abs(z) * tl.fma(z * z, 0.07135482, 1.59576912))
-        larger = 1 / (1 + odds)
-        smaller = odds * larger
-        share = tl.where(z < 0, smaller, larger)
+        share, rate = tiles.logistic(z * tl.fma(z * z, 0.07135482, 1.59576912))
         steepness = tl.fma(z * z, 0.21406445, 1.59576912)
-        value, slope = z * share, tl.fma(z * smaller * larger, steepness, share)
+        value, slope = z * share, tl.fma(z * rate, steepness, share)
     elif FUNCTION == "relu":
         value, slope = tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)
     else:

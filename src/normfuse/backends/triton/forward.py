@@ -7,6 +7,8 @@
     n = (c - offset) * rstd
     y = n * (weight + weight_offset) + bias
 
+A gate multiplies the input before all this, or else y before its bias.
+
 A program takes ROWS rows. They stay in registers if they fit in BLOCK columns; a wider row is read
 twice in chunks, the second time from L2. An operand that is None is compiled out.
 """
@@ -16,27 +18,41 @@ import triton.language as tl
 
 from normfuse.backends.triton import tiles
 
+_STRIDES = [f"{name}_{kind}" for name in ("input", "residual", "y") for kind in ("pitch", "leap")]
 
-@triton.jit(do_not_specialize=["rows", "input_pitch", "residual_pitch", "y_pitch", "threshold"])
+
+@triton.jit(do_not_specialize=["rows", "threshold", *_STRIDES])
 def forward(
     input, residual, input_bias, weight, bias, seed, y, kept, stats,
     rows: tl.int64, input_pitch: tl.int64, residual_pitch: tl.int64, y_pitch: tl.int64,
-    eps, alpha, weight_offset, threshold, scale,
+    input_leap, residual_leap, y_leap, eps, alpha, weight_offset, threshold, scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, N: tl.constexpr, PHASE: tl.constexpr,
+    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
+    N: tl.constexpr, PHASE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     lane = tl.arange(0, BLOCK)
-    # A pitch counts UNITs, which tells the compiler how rows are aligned.
-    source = (row, row * input_pitch * UNIT, row * residual_pitch * UNIT, alpha, threshold, scale)
+    input_start = tiles.starts(row, input_pitch, input_leap, UNIT, CHANNELS)
+    residual_start = tiles.starts(row, residual_pitch, residual_leap, UNIT, CHANNELS)
+    y_start = tiles.starts(row, y_pitch, y_leap, UNIT, CHANNELS)
+    if input_leap is not None:
+        if stats is not None:
+            stats += tiles.sample() * rows * (3 if CENTER else 1)
+        if weight is not None and not CHANNELS:
+            weight += tiles.sample() * WIDTH
+        if bias is not None and not CHANNELS:
+            bias += tiles.sample() * WIDTH
+    source = (row, rows, input_start, residual_start, alpha, threshold, scale)
+    target = (row, rows, y_start, residual_start, weight_offset)
     returned: tl.constexpr = kept is not None and not KEEPS_N
     SUM: tl.constexpr = kept.dtype.element_ty if returned else tl.float32
     shift = tl.zeros((ROWS,), tl.float32)
 
     if WIDTH <= BLOCK:
-        mask = tiles.inside(live, lane, WIDTH)
-        h = _sum(input, residual, input_bias, seed, source, lane, mask, WIDTH, SUM, "")
+        h = _sum(
+            input, residual, input_bias, seed, source, lane, live, WIDTH, SUM, CHANNELS, GATE, ""
+        )
 
     if PHASE == "apply":
         rstd, shift, offset = tiles.load_stats(stats, row, rows, CENTER)
@@ -48,16 +64,17 @@ def forward(
         rstd = _rstd(variance, eps)
     else:
         offset, variance = _chunked_moments(
-            input, residual, input_bias, seed, source, shift, lane, live, WIDTH, BLOCK, CENTER, SUM
-        )
+            input, residual, input_bias, seed, source, shift, lane, live,
+            WIDTH, ROWS, BLOCK, CENTER, SUM, CHANNELS, GATE,
+        )  # fmt: skip
         if CENTER:
             # Subtracting a large offset squared would cancel, so such a row is measured again.
-            tl.static_assert(ROWS == 1)
-            if tl.sum(tl.where(offset * offset <= variance, 0, 1)) > 0:
-                shift = offset
+            precise = offset * offset <= variance
+            if tl.sum(tl.where(precise, 0, 1)) > 0:
+                shift = tl.where(precise, 0.0, offset)
                 offset, variance = _chunked_moments(
                     input, residual, input_bias, seed, source, shift, lane, live,
-                    WIDTH, BLOCK, CENTER, SUM,
+                    WIDTH, ROWS, BLOCK, CENTER, SUM, CHANNELS, GATE,
                 )  # fmt: skip
         rstd = _rstd(variance, eps)
 
@@ -66,25 +83,24 @@ def forward(
     elif WIDTH <= BLOCK:
         if PHASE == "apply":
             c = h - shift[:, None]
-        n = (c - offset[:, None]) * rstd[:, None]
-        if kept is not None:
-            tiles.store(kept, row * WIDTH, lane, mask, n if KEEPS_N else h)
-        result = _affine(n, weight, bias, weight_offset, lane, WIDTH, N)
-        tiles.store(y, row * y_pitch * UNIT, lane, mask, result)
+        _write(
+            y, kept, residual, weight, bias, h, (c - offset[:, None]) * rstd[:, None],
+            target, lane, live, WIDTH, KEEPS_N, CHANNELS, GATE, N,
+        )  # fmt: skip
     else:
         CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
         for chunk in range(CHUNKS):
             # Backwards, because the chunks read last are the likeliest to be cached.
             column = tiles.first_column(CHUNKS - 1 - chunk, WIDTH, BLOCK) + lane
-            mask = tiles.inside(live, column, WIDTH)
             h = _sum(
-                input, residual, input_bias, seed, source, column, mask, WIDTH, SUM, "evict_first"
-            )
+                input, residual, input_bias, seed, source, column, live,
+                WIDTH, SUM, CHANNELS, GATE, "evict_first",
+            )  # fmt: skip
             n = (h - shift[:, None] - offset[:, None]) * rstd[:, None]
-            if kept is not None:
-                tiles.store(kept, row * WIDTH, column, mask, n if KEEPS_N else h)
-            result = _affine(n, weight, bias, weight_offset, column, WIDTH, N)
-            tiles.store(y, row * y_pitch * UNIT, column, mask, result)
+            _write(
+                y, kept, residual, weight, bias, h, n,
+                target, column, live, WIDTH, KEEPS_N, CHANNELS, GATE, N,
+            )  # fmt: skip
 
     if stats is not None and PHASE != "apply":
         tl.store(stats + row, rstd, live)
@@ -95,17 +111,21 @@ def forward(
 
 @triton.jit
 def _sum(
-    input, residual, input_bias, seed, source, column, mask,
-    WIDTH: tl.constexpr, SUM: tl.constexpr, EVICT: tl.constexpr,
+    input, residual, input_bias, seed, source, column, live,
+    WIDTH: tl.constexpr, SUM: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
+    EVICT: tl.constexpr,
 ):  # fmt: skip
     """A tile of h, with the precision of SUM and zeros past the last column."""
-    row, input_start, residual_start, alpha, threshold, scale = source
-    h = tiles.load(input, input_start, column, mask, EVICT)
+    row, rows, input_start, residual_start, alpha, threshold, scale = source
+    mask = tiles.inside(live, column, WIDTH)
+    h = tiles.load(input, input_start, tiles.places(column, rows, CHANNELS), mask, EVICT)
     if input_bias is not None:
         h += tiles.load_parameter(input_bias, column, WIDTH)
     if seed is not None:
         h *= tiles.dropout_factors(seed, row, column, threshold, scale)
-    if residual is not None:
+    if GATE == "silu_first":
+        h *= tiles.gated(tiles.load(residual, residual_start, column, mask, EVICT), GATE)[0]
+    elif GATE == "none" and residual is not None:
         h = tl.fma(alpha, tiles.load(residual, residual_start, column, mask, EVICT), h)
     return tiles.rounded(h, SUM)
 
@@ -126,15 +146,18 @@ def _moments(c, squares, WIDTH: tl.constexpr, CENTER: tl.constexpr):
 @triton.jit
 def _chunked_moments(
     input, residual, input_bias, seed, source, shift, lane, live,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr, SUM: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr,
+    SUM: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
 ):  # fmt: skip
-    total = tl.zeros((1, BLOCK), tl.float32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
     energy, total_excess, energy_excess = total, total, total
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     for chunk in range(CHUNKS):
         column = tiles.first_column(chunk, WIDTH, BLOCK) + lane
-        mask = tiles.inside(live, column, WIDTH)
-        h = _sum(input, residual, input_bias, seed, source, column, mask, WIDTH, SUM, "evict_last")
+        h = _sum(
+            input, residual, input_bias, seed, source, column, live,
+            WIDTH, SUM, CHANNELS, GATE, "evict_last",
+        )  # fmt: skip
         c = tl.where((column < WIDTH)[None, :], h - shift[:, None], 0.0)
         if CHUNKS > 32:
             total, total_excess = tiles.add_compensated(total, total_excess, c)
@@ -154,9 +177,25 @@ def _rstd(variance, eps):
 
 
 @triton.jit
-def _affine(n, weight, bias, weight_offset, column, WIDTH: tl.constexpr, N: tl.constexpr):
-    y = tiles.rounded(n, N)
-    gain = 1.0
+def _write(
+    y, kept, gate, weight, bias, h, n, target, column, live,
+    WIDTH: tl.constexpr, KEEPS_N: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
+    N: tl.constexpr,
+):  # fmt: skip
+    row, rows, y_start, gate_start, weight_offset = target
+    mask = tiles.inside(live, column, WIDTH)
+    if kept is not None:
+        tiles.store(kept, row * WIDTH, column, mask, n if KEEPS_N else h)
+    result, gain = tiles.rounded(n, N), 1.0
     if weight is not None:
         gain = tiles.load_parameter(weight, column, WIDTH) + weight_offset
-    return y * gain if bias is None else tl.fma(y, gain, tiles.load_parameter(bias, column, WIDTH))
+    if GATE != "none" and GATE != "silu_first":
+        result = tiles.rounded(result * gain, N)
+        gain = tiles.gated(tiles.load(gate, gate_start, column, mask), GATE)[0]
+    if bias is None:
+        result *= gain
+    elif GATE == "none":
+        result = tl.fma(result, gain, tiles.load_parameter(bias, column, WIDTH))
+    else:
+        result = tl.fma(result, gain, tiles.load(bias, row * WIDTH, column, mask))
+    tiles.store(y, y_start, tiles.places(column, rows, CHANNELS), mask, result)

@@ -15,19 +15,21 @@ from normfuse.layout import row_stride
 from normfuse.spec import ActivationSpec, Spec
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_AXES = {"samples": (0, 1), "groups": (1, 0), "channels": (0, 2)}  # of a sample, and of a row
 
 
 class TritonPlan(Plan):
     def __init__(self, spec: Spec, device: torch.device, phase: str, gpu: tuning.Gpu) -> None:
         super().__init__(spec, device, phase)
-        self._unit = math.gcd(spec.width, 8)
+        self._axes, channels = _AXES.get(spec.layout), spec.layout == "channels"
+        self._unit = 1 if channels else math.gcd(spec.width, 8)
         mask = (dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p))
         self._scalars = (spec.alpha, spec.weight_offset, *mask)
-        self._flags = (spec.center, self.keeps_n)
+        self._flags = (spec.center, self.keeps_n, channels, spec.gate)
         self._rounding = _TYPES[spec.input_dtype if spec.round_before_weight else torch.float32]
 
         self._forward = Launcher(forward.forward, tuning.forward_tile(spec), device, gpu)
-        self._means = Launcher(backward.row_means, tuning.MEANS_TILE, device, gpu)
+        self._means = Launcher(backward.row_means, tuning.means_tile(spec), device, gpu)
         self._backward = Launcher(backward.backward, tuning.backward_tile(spec, gpu), device, gpu)
         self._finish = Launcher(backward.finish, tuning.finish_tile(spec, gpu), device, gpu)
         self._chunks = _ceil_div(spec.width, self._backward.tile.block)
@@ -47,16 +49,17 @@ class TritonPlan(Plan):
         stats: Tensor | None,
     ) -> None:
         spec, tile = self.spec, self._forward.tile
-        rows = input.numel() // spec.width
-        self._check(input, residual, input_bias=input_bias, weight=weight, bias=bias)
-        if rows == 0:
+        samples, rows = self._extent(input)
+        if self._axes is None and spec.gate == "none":  # the other forms are always validated
+            self._check(input, residual, input_bias=input_bias, weight=weight, bias=bias)
+        if samples * rows == 0:
             return
-        unit, pitches = self._pitches(input, residual, y)
+        unit, strides = self._strides(input, residual, y)
         parameters = _dense(input_bias), _dense(weight), _dense(bias)
         self._forward(
-            (_ceil_div(rows, tile.rows), 1, 1),
+            (_ceil_div(rows, tile.rows), samples, 1),
             (input, residual, *parameters, seed, y, kept, stats),
-            (rows, *pitches, spec.eps, *self._scalars),
+            (rows, *strides, spec.eps, *self._scalars),
             (unit, spec.width, tile.rows, tile.block, *self._flags, self._rounding, self.phase),
         )
 
@@ -67,49 +70,53 @@ class TritonPlan(Plan):
         kept: Tensor,
         stats: Tensor,
         weight: Tensor | None,
+        bias: Tensor | None,
         seed: Tensor | None,
         *grads: Tensor | None,
     ) -> None:
         spec, tile, width = self.spec, self._backward.tile, self.spec.width
-        rows = dy.numel() // width
+        samples, rows = self._extent(dy)
         wanted = [grad is not None for grad in grads]
         sums = [grad for grad in grads[2:] if grad is not None]
-        if rows == 0:
+        if samples * rows == 0:
             for grad in sums:
                 grad.zero_()
             return
-        weight = _dense(weight)
-        unit, pitches = self._pitches(dy, dh, kept)
+        inputs = (dy, dh, kept, stats, _dense(weight), bias)
+        unit, strides = self._strides(dy, dh, kept)
 
         means = None if self.phase == "whole" else stats[3:]
         if self.phase == "measure" or (means is None and self._chunks > 1 and any(wanted[:3])):
-            means = self.floats.new_empty(2, rows) if means is None else means
+            means = self.floats.new_empty(samples, 2, rows) if means is None else means
+            shape = self._means.tile
             self._means(
-                (rows, 1, 1),
-                (dy, kept, stats, weight, means),
-                (rows, pitches[0], pitches[2], spec.weight_offset),
-                (unit, width, self._means.tile.block, *self._flags),
+                (_ceil_div(rows, shape.rows), samples, 1),
+                (*inputs, means),
+                (rows, *strides, spec.weight_offset),
+                (unit, width, shape.rows, shape.block, *self._flags),
             )
         if self.phase == "measure":
             return
 
-        programs = self._programs(_ceil_div(rows, tile.rows))
-        partials = self.floats.new_empty(len(sums), programs, width) if sums else None
-        flags = (*self._flags, self._rounding, *wanted[2:])
+        programs = self._programs(_ceil_div(rows, tile.rows), samples)
+        partials = self.floats.new_empty(len(sums), samples, programs, width) if sums else None
+        flags = (*self._flags, tile.stages, self._rounding, *wanted[2:])
         self._backward(
-            (programs * self._chunks, 1, 1),
-            (dy, dh, kept, stats, weight, seed, means, grads[0], grads[1], partials),
-            (rows, *pitches, *self._scalars),
-            (unit, width, tile.rows, tile.block, tile.stages, *flags),
+            (programs * self._chunks, samples, 1),
+            (*inputs, means, seed, grads[0], grads[1], partials),
+            (rows, *strides, *self._scalars),
+            (unit, width, tile.rows, tile.block, *flags),
         )
         if partials is not None:
-            _add_up(self._finish, partials, sums)
+            shared = spec.layout == "channels"  # its samples have the same parameters
+            _add_up(self._finish, partials.flatten(1, 2)[:, None] if shared else partials, sums)
 
-    def _programs(self, tiles: int) -> int:
-        """How many backward programs share the rows. Each one costs a row of partials."""
-        wave = self._one_each * self._backward.tile.resident
+    def _programs(self, tiles: int, samples: int) -> int:
+        """How many backward programs share a sample's rows. Each one costs a row of partials."""
+        one_each = _ceil_div(self._one_each, samples)
+        wave = one_each * self._backward.tile.resident
         if tiles < 8 * wave:  # at least eight tiles a program, once every processor has one
-            return max(min(tiles, self._one_each), tiles // 8)
+            return max(min(tiles, one_each), tiles // 8)
         # Whole waves, as few as accuracy allows.
         return wave * _ceil_div(tiles, wave * self._longest_chain)
 
@@ -125,12 +132,28 @@ class TritonPlan(Plan):
                     f"normfuse: expected {name} to have storage for {shape} on {self.device}"
                 )
 
-    def _pitches(self, *tensors: Tensor | None) -> tuple[int, list[int]]:
-        """The largest unit, up to one vector, that divides every row stride; and those in units."""
-        unit, width = self._unit, self.spec.width
-        strides = [width if t is None or t.is_contiguous() else row_stride(t) or 0 for t in tensors]
-        unit = math.gcd(unit, *strides)
-        return unit, [stride // unit for stride in strides]
+    def _extent(self, tensor: Tensor) -> tuple[int, int]:
+        """The number of samples or groups, and of rows in each."""
+        if self._axes is None:
+            return 1, tensor.numel() // self.spec.width
+        return tensor.shape[self._axes[0]], tensor.shape[self._axes[1]]
+
+    def _strides(self, *tensors: Tensor | None) -> tuple[int, list[int | None]]:
+        """The largest unit, up to one vector, that divides every stride; and those in units.
+
+        First comes each tensor's stride between rows, and then each one's between samples.
+        """
+        if self._axes is None:
+            width = self.spec.width
+            steps = [
+                width if t is None or t.is_contiguous() else row_stride(t) or 0 for t in tensors
+            ]
+        else:
+            steps = [
+                0 if t is None else t.stride(axis) for axis in self._axes[::-1] for t in tensors
+            ]
+        unit = math.gcd(self._unit, *steps)
+        return unit, [*(step // unit for step in steps), None, None, None][:6]
 
 
 class TritonActivation:
@@ -158,7 +181,7 @@ class TritonActivation:
         programs, partials = max(1, _ceil_div(rows, tile.rows)), None
         if dbias is not None:
             programs = min(programs, self._most_partials)
-            partials = input.new_empty(1, programs, width, dtype=torch.float32)
+            partials = input.new_empty(1, 1, programs, width, dtype=torch.float32)
         self._activate(
             (programs * self._chunks, 1, 1),
             (input, _dense(bias), seed, dy, output, partials),
@@ -170,9 +193,9 @@ class TritonActivation:
 
 
 def _add_up(finish: Launcher, partials: Tensor, sums: list[Tensor]) -> None:
-    (count, programs, width), tile = partials.shape, finish.tile
+    (count, samples, programs, width), tile = partials.shape, finish.tile
     finish(
-        (_ceil_div(width, tile.block), count, 1),
+        (_ceil_div(width, tile.block), samples, count),
         (partials, *sums, None, None)[:4],
         (programs,),
         (width, tile.rows, tile.block),

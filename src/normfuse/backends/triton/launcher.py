@@ -25,7 +25,7 @@ class Launcher:
         self,
         grid: tuple[int, int, int],
         tensors: Sequence[Tensor | None],
-        numbers: Sequence[float],
+        numbers: Sequence[float | None],
         constants: tuple[object, ...],
     ) -> None:
         with torch.cuda.device(self._index):

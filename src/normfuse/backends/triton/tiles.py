@@ -22,6 +22,50 @@ def inside(live, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def starts(row, pitch, leap, UNIT: tl.constexpr, CHANNELS: tl.constexpr):
+    """Where rows begin. Strides count UNITs, which tells the compiler how rows are aligned.
+
+    `leap` leads to the next sample or group, which is the grid's second axis.
+    """
+    start = row if CHANNELS else row * pitch * UNIT
+    if leap is not None:
+        start += sample() * leap * UNIT
+    return start
+
+
+@triton.jit
+def sample():
+    return tl.program_id(1).to(tl.int64)
+
+
+@triton.jit
+def places(column, rows, CHANNELS: tl.constexpr):
+    """How far columns lie from their row's start."""
+    return column * rows if CHANNELS else column
+
+
+@triton.jit
+def gated(z, GATE: tl.constexpr):
+    """A gate's factor and its slope."""
+    if GATE == "one_plus":
+        value, slope = z + 1, 1.0
+    else:
+        value, slope = logistic(z)
+        if GATE != "sigmoid":
+            value, slope = z * value, tl.fma(z, slope, value)
+    return value, slope
+
+
+@triton.jit
+def logistic(t):
+    """sigmoid(t) and its slope."""
+    odds = tl.exp(-tl.abs(t))
+    larger = 1 / (1 + odds)
+    smaller = odds * larger
+    return tl.where(t < 0, smaller, larger), smaller * larger
+
+
+@triton.jit
 def load(tensor, start, column, mask, EVICT: tl.constexpr = _ANY_POLICY):
     """A tile whose rows begin `start` elements in, with zeros outside the mask."""
     values = tl.load(

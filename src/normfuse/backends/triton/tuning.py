@@ -12,6 +12,7 @@ from normfuse.spec import ActivationSpec, Spec
 
 # A processor has this many registers for each of this many threads.
 _REGISTERS, _MOST_THREADS = 128, 512
+_POSITIONS = 32
 
 
 class Gpu(NamedTuple):
@@ -45,7 +46,9 @@ class Tile(NamedTuple):
 
 def forward_tile(spec: Spec) -> Tile:
     block = _power_of_two(spec.width)
-    if block > (32768 if _aligned(spec) else 8192):
+    if spec.layout == "channels":  # where a row's neighbours are what is contiguous
+        return Tile(_POSITIONS, min(block, 128), 256)
+    if block > (8192 if spec.gate != "none" or not _aligned(spec) else 32768):
         return Tile(1, 8192, _MOST_THREADS)
     if block <= 2048:
         return Tile(2048 // block, block, 128)
@@ -55,11 +58,16 @@ def forward_tile(spec: Spec) -> Tile:
 
 def backward_tile(spec: Spec, gpu: Gpu) -> Tile:
     block = _power_of_two(spec.width)
+    if spec.layout == "channels":
+        return Tile(_POSITIONS, min(block, 64), 256, registers=_REGISTERS if gpu.nvidia else None)
     half = spec.sum_dtype.itemsize == spec.out_dtype.itemsize == 2
     # Every parameter gradient takes a register for each element, and so does the dropout mask.
-    heavy = spec.input_bias_dtype is not None or spec.dropout_p > 0
+    gated = spec.gate != "none"
+    heavy = spec.input_bias_dtype is not None or spec.dropout_p > 0 or gated or spec.from_output
     light = half and not (heavy or spec.center or spec.return_sum)
-    if block > (4096 if not _aligned(spec) else 16384 if light else 8192):
+    if block > (
+        4096 if gated or spec.from_output or not _aligned(spec) else 16384 if light else 8192
+    ):
         block = 1024
     each = (16 if half and _aligned(spec) else 8) // (2 if heavy and half else 1)
     threads = min(max(128, block // each), _MOST_THREADS)
@@ -68,13 +76,16 @@ def backward_tile(spec: Spec, gpu: Gpu) -> Tile:
     # Leave the driver its kilobyte, and room to pass one float32 tile between threads. A stage also
     # has three statistics a row.
     room = gpu.shared_memory // tile.resident - 1024 - tile.rows * block * 4
-    element = spec.out_dtype.itemsize + spec.sum_dtype.itemsize * (2 if spec.return_sum else 1)
+    kept = spec.out_dtype if spec.from_output else spec.sum_dtype
+    second = spec.residual_dtype if gated else spec.sum_dtype if spec.return_sum else None
+    element = sum(dtype.itemsize for dtype in (spec.out_dtype, kept, second) if dtype)
     stages = room // (tile.rows * (block * element + 12))
     stages = max(1, min(stages, 2 if block == 16384 else 3))
     return tile._replace(stages=stages, registers=_REGISTERS if gpu.nvidia else None)
 
 
-MEANS_TILE = Tile(1, 4096, 256)
+def means_tile(spec: Spec) -> Tile:
+    return Tile(_POSITIONS, 64, 256) if spec.layout == "channels" else Tile(1, 4096, 256)
 
 
 def activation_tile(spec: ActivationSpec) -> Tile:

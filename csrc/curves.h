@@ -1,0 +1,77 @@
+// Activations and gates, each with its slope.
+#pragma once
+
+#include "pack.h"
+
+namespace normfuse::NORMFUSE_ISA {
+
+template <class... Coefficients>
+NORMFUSE_INLINE Vec polynomial(Vec x, float constant, Coefficients... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return fma(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+// 2 to the power x <= 0, within 2e-7. It is 0 below -100, well before the slow subnormals.
+NORMFUSE_INLINE Vec decay(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves round(x) in the low bits
+  const Vec whole = x + kRounder, part = x - (whole - kRounder);
+  const Vec power =
+      polynomial(part, 1, 0.693146978f, 0.24022242f, 0.0555073377f, 0.00967152039f, 0.00132647461f);
+  return x > -100 ? (Vec)((Bits)power + ((Bits)whole << 23)) : Vec{};
+}
+
+struct Curve {
+  Vec value, slope;
+};
+
+constexpr float kLog2E = 1.44269504f;
+
+NORMFUSE_INLINE Vec magnitude(Vec z) { return (Vec)((Bits)z & 0x7FFFFFFF); }
+
+// sigmoid(t), from t's sign and -|t| log2(e).
+NORMFUSE_INLINE Curve logistic(Vec sign, Vec exponent) {
+  const Vec odds = decay(exponent), larger = 1 / (1 + odds), smaller = odds * larger;
+  return {sign < 0 ? smaller : larger, smaller * larger};
+}
+
+template <Function f>
+NORMFUSE_INLINE Curve evaluate(Vec z) {
+  const Vec size = magnitude(z);
+  if constexpr (f == Function::gelu) {
+    // The normal distribution's tail is its density times a polynomial in u: a minimax fit, within
+    // 1e-7 of the tail near zero and 5e-5 of it at 12.
+    const Vec bell = decay(z * z * (-kLog2E / 2)), u = 1 / fma(size, splat(0.34f), splat(1));
+    const Vec tail = bell * u *
+                     polynomial(u, 0.136112599f, 0.128868458f, 0.16003004f, -0.0377142818f,
+                                0.271808293f, -0.204974035f, 0.0458688981f);
+    const Vec share = z < 0 ? tail : 1 - tail;
+    return {z * share, fma(z * 0.39894228f, bell, share)};
+  } else if constexpr (f == Function::gelu_tanh) {
+    // (1 + tanh(t)) / 2 = sigmoid(2t), with 2t = a z + b z^3.
+    constexpr float a = 1.59576912f, b = a * 0.044715f;
+    const auto [share, slope] = logistic(z, size * polynomial(z * z, -kLog2E * a, -kLog2E * b));
+    return {z * share, fma(z * slope, polynomial(z * z, a, 3 * b), share)};
+  } else if constexpr (f == Function::relu) {
+    return {z < 0 ? Vec{} : z, z <= 0 ? Vec{} : splat(1)};
+  } else {
+    return {z, splat(1)};
+  }
+}
+
+struct Gated {
+  Pack value, slope;
+};
+
+NORMFUSE_INLINE Gated evaluate(Gate gate, Pack z) {
+  if (gate == Gate::one_plus) return {z + both(1), both(1)};
+  const Curve a = logistic(z.a, magnitude(z.a) * -kLog2E);
+  const Curve b = logistic(z.b, magnitude(z.b) * -kLog2E);
+  const Pack share{a.value, b.value}, slope{a.slope, b.slope};
+  if (gate != Gate::sigmoid) return {z * share, fma(z, slope, share)};
+  return {{z.a == z.a ? share.a : z.a, z.b == z.b ? share.b : z.b}, slope};  // `decay` drops NaN
+}
+
+}  // namespace normfuse::NORMFUSE_ISA

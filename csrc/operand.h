@@ -1,0 +1,129 @@
+// A tensor argument, checked against what the kernels will assume of it.
+#pragma once
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+#include "call.h"
+
+namespace normfuse {
+
+namespace ffi = tvm::ffi;
+
+inline void require(bool condition, const char* argument, const char* expected) {
+  if (!condition)
+    TVM_FFI_THROW(ValueError) << "normfuse: expected " << argument << " to " << expected;
+}
+
+// How many samples or groups a call has, and how many rows each.
+struct Extent {
+  Index samples, rows;
+};
+
+// One tensor argument, which may be None.
+class Operand {
+ public:
+  Operand(ffi::AnyView value, const char* name) : name_(name) {
+    if (value == nullptr) return;
+    tensor_ = value.cast<DLTensor*>();
+    check(tensor_->device.device_type == kDLCPU, "be on the CPU");
+    check(tensor_->ndim > 0 && tensor_->strides, "have dimensions and strides");
+    for (int dim = 0; dim < tensor_->ndim; ++dim) elements_ *= tensor_->shape[dim];
+    check(tensor_->data || elements_ == 0, "have storage");
+  }
+
+  Index elements() const {
+    check(tensor_, "be a tensor");
+    return elements_;
+  }
+
+  Extent extent(const Options& options) const {
+    if (options.layout == Layout::rows) return {1, elements() / options.width};
+    check(tensor_ && tensor_->ndim == 3, "have three dimensions");
+    const Axes axes = axes_of(options.layout);
+    return {tensor_->shape[axes.sample], tensor_->shape[axes.row]};
+  }
+
+  Rows rows(Extent extent, const Options& options) const {
+    if (!tensor_) return {};
+    check(options.storage == Type::mixed || options.storage == type(), "have the planned dtype");
+    if (options.layout != Layout::rows) return samples(extent, options);
+    const Index width = options.width, count = extent.rows;
+    check(last(tensor_->shape) == width && elements_ == count * width, "have the input's shape");
+    if (count == 0) return {};
+    check(last(tensor_->strides) == 1 || width == 1, "have dense rows");
+    Index pitch = width, inner = 1;
+    for (int dim = tensor_->ndim - 2; dim >= 0; inner *= tensor_->shape[dim--]) {
+      if (tensor_->shape[dim] == 1) continue;
+      if (inner == 1) pitch = tensor_->strides[dim];
+      check(tensor_->strides[dim] == pitch * inner, "have evenly spaced rows");
+    }
+    return {data(), pitch * size(), type(), false};
+  }
+
+  Columns columns(Extent extent, const Options& options, bool dense = false) const {
+    if (!tensor_) return {};
+    const Index width = options.width;
+    const bool each = options.layout == Layout::samples || options.layout == Layout::groups;
+    check(tensor_->ndim == 1 + each && last(tensor_->shape) == width &&
+              (!each || tensor_->shape[0] == extent.samples),
+          "have one value for each column");
+    const Index stride = width == 1 ? 1 : last(tensor_->strides);
+    check(stride == 1 || !dense, "be contiguous");
+    return {data(), stride * size(), type(), false, each ? tensor_->strides[0] * size() : 0};
+  }
+
+  // Exactly `count` contiguous 32-bit values.
+  template <class T>
+  T* array(Index count, DLDataTypeCode code) const {
+    if (!tensor_) return nullptr;
+    check(tensor_->dtype.code == code && tensor_->dtype.bits == 32, "have its 32-bit dtype");
+    check(elements_ == count, "have its planned size");
+    Index inner = 1;
+    for (int dim = tensor_->ndim - 1; dim >= 0 && count; inner *= tensor_->shape[dim--]) {
+      check(tensor_->shape[dim] == 1 || tensor_->strides[dim] == inner, "be contiguous");
+    }
+    return reinterpret_cast<T*>(data());
+  }
+
+ private:
+  struct Axes {
+    int sample, row, column;
+  };
+  static Axes axes_of(Layout layout) {
+    return layout == Layout::samples  ? Axes{0, 1, 2}
+           : layout == Layout::groups ? Axes{1, 0, 2}
+                                      : Axes{0, 2, 1};
+  }
+
+  Rows samples(Extent whole, const Options& options) const {
+    const Extent own = extent(options);
+    const Axes axes = axes_of(options.layout);
+    check(own.samples == whole.samples && own.rows == whole.rows &&
+              tensor_->shape[axes.column] == options.width,
+          "have the input's shape");
+    if (elements_ == 0) return {};
+    check(tensor_->strides[2] == 1 || tensor_->shape[2] == 1, "have a dense last dimension");
+    const Index pitch = tensor_->strides[options.layout == Layout::channels ? 1 : axes.row];
+    return {data(), pitch * size(), type(), false, tensor_->strides[axes.sample] * size()};
+  }
+
+  void check(bool condition, const char* expected) const { require(condition, name_, expected); }
+  Index last(const int64_t* values) const { return values[tensor_->ndim - 1]; }
+  Index size() const { return tensor_->dtype.bits / 8; }
+  char* data() const { return static_cast<char*>(tensor_->data) + tensor_->byte_offset; }
+
+  Type type() const {
+    const DLDataType dtype = tensor_->dtype;
+    if (dtype == DLDataType{kDLFloat, 32, 1}) return Type::float32;
+    if (dtype == DLDataType{kDLBfloat, 16, 1}) return Type::bfloat16;
+    check(dtype == DLDataType{kDLFloat, 16, 1}, "be float32, bfloat16 or float16");
+    return Type::float16;
+  }
+
+  const char* name_;
+  const DLTensor* tensor_ = nullptr;
+  Index elements_ = 1;
+};
+
+}  // namespace normfuse

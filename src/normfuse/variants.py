@@ -1,0 +1,203 @@
+"""The channel, gated and adaptive norms, as layouts and gates of the one operation."""
+
+import itertools
+import math
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from normfuse import dispatch, shaped
+from normfuse.spec import Request, Spec, check_tensor, resolve
+
+
+def channel_layer_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dim: int = 1,
+) -> Tensor:
+    """LayerNorm over one inner dimension, as in ConvNeXt. It keeps the input's memory format."""
+    if _traced(input, weight, bias):
+        return _record("channel_layer_norm", locals())
+    return channel_norm(_request("channel_layer_norm", eps), input, weight, bias, dim)
+
+
+def channel_rms_norm(
+    input: Tensor, weight: Tensor | None = None, eps: float | None = None, *, dim: int = 1
+) -> Tensor:
+    """RMSNorm over one inner dimension. It keeps the input's memory format."""
+    if _traced(input, weight):
+        return _record("channel_rms_norm", locals())
+    return channel_norm(_request("channel_rms_norm", eps), input, weight, None, dim)
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate_first: bool = False,
+    group_size: int | None = None,
+) -> Tensor:
+    """`rms_norm(input) * weight * silu(gate)` over the last dimension, in the input's dtype.
+
+    Args:
+        gate: Has the input's shape.
+        gate_first: Normalise `input * silu(gate)` instead, as Mamba 2 does.
+        group_size: Normalise each run of this many columns on its own.
+    """
+    if _traced(input, gate, weight):
+        return _record("gated_rms_norm", locals())
+    kind = "silu_first" if gate_first else "silu"
+    return gated_norm(_request("gated_rms_norm", eps), input, gate, weight, kind, group_size)
+
+
+def adaptive_layer_norm(
+    input: Tensor, scale: Tensor, shift: Tensor | None, eps: float = 1e-5, *, sigmoid: bool = False
+) -> Tensor:
+    """`n * (1 + scale) + shift`, where n is the input normalised over its last dimension.
+
+    Args:
+        scale, shift: Broadcast to the input as in torch: [batch, 1, width] for each sample of
+            [batch, tokens, width], or the input's shape for each row.
+        sigmoid: `n * sigmoid(scale) + shift` instead, as in Protenix.
+    """
+    if _traced(input, scale, shift):
+        return _record("adaptive_layer_norm", locals())
+    return _adaptive(_request("adaptive_layer_norm", eps), input, scale, shift, sigmoid)
+
+
+def adaptive_rms_norm(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float | None = None,
+    *,
+    sigmoid: bool = False,
+) -> Tensor:
+    """`adaptive_layer_norm` without subtracting the mean."""
+    if _traced(input, scale, shift):
+        return _record("adaptive_rms_norm", locals())
+    return _adaptive(_request("adaptive_rms_norm", eps), input, scale, shift, sigmoid)
+
+
+def channel_norm(
+    request: Request, input: Tensor, weight: Tensor | None, bias: Tensor | None, dim: int
+) -> Tensor:
+    name, rank = request.name, check_tensor(request.name, "input", input, input).ndim
+    if not _is_integer(dim):
+        raise TypeError(f"{name}: dim is {dim!r}, expected an integer")
+    if not -rank <= dim < rank:
+        raise ValueError(f"{name}: dim is {dim}, expected a dimension of {tuple(input.shape)}")
+    dim, rows = dim % rank, input.movedim(dim, -1)
+    if rows.stride(-1) == 1 or rows.is_contiguous():  # channels-last is rows already
+        if not input.is_contiguous() or rows.is_contiguous():
+            request = request._replace(normalized_shape=rows.shape[-1])
+            y: Tensor = dispatch.norm(request, rows, None, None, weight, bias, None)
+            return y.movedim(-1, dim)
+    spec = _spec(request, rows, weight, bias)._replace(layout="channels")
+    shape = (_count(input.shape[:dim]), spec.width, _count(input.shape[dim + 1 :]))
+    return shaped.norm(spec, input.reshape(shape), None, weight, bias).view(input.shape)
+
+
+def gated_norm(
+    request: Request, input: Tensor, gate: Tensor, weight: Tensor | None, kind: str, size: Any
+) -> Tensor:
+    name, spec = request.name, _spec(request, input, weight, None)._replace(gate=kind)
+    if check_tensor(name, "gate", gate, input).shape != input.shape:
+        raise ValueError(
+            f"{name}: gate has shape {tuple(gate.shape)}, expected input's {tuple(input.shape)}"
+        )
+    if size is not None and not _is_integer(size):
+        raise TypeError(f"{name}: group_size is {size!r}, expected an integer or None")
+    if size is None or size == spec.width:
+        return shaped.norm(spec, input, gate, weight, None)
+    if size <= 0 or spec.width % size:
+        raise ValueError(f"{name}: group_size is {size}, expected a divisor of {spec.width}")
+    shape = (_count(input.shape[:-1]), spec.width // size, size)
+    weight = None if weight is None else weight.reshape(shape[1:])
+    spec = spec._replace(layout="groups", width=size)
+    return shaped.norm(spec, input.reshape(shape), gate.reshape(shape), weight, None).view(
+        input.shape
+    )
+
+
+def _adaptive(
+    request: Request, input: Tensor, scale: Tensor, shift: Tensor | None, sigmoid: bool
+) -> Tensor:
+    spec, shape = _spec(request, input, None, None), input.shape
+    out_dtype, varies = spec.out_dtype, [False] * (input.ndim - 1)
+    for argument, tensor in {"scale": scale, "shift": shift}.items():
+        if tensor is not None or argument == "scale":
+            tensor = check_tensor(request.name, argument, tensor, input)
+            own = _varying(request.name, argument, tensor, input)
+            varies = [a or b for a, b in zip(varies, own, strict=True)]
+            out_dtype = torch.promote_types(out_dtype, tensor.dtype)
+    spec = spec._replace(out_dtype=out_dtype)
+
+    # The dimensions along which they vary, and the others, must each lie together to be flattened.
+    sizes = list(zip(varies, shape, strict=False))
+    runs = [flag for flag, _ in itertools.groupby(flag for flag, size in sizes if size != 1)]
+    if False not in runs or len(runs) > 2:
+        spec = spec._replace(gate="sigmoid" if sigmoid else "one_plus")
+        shift = None if shift is None else shift.expand(shape)
+        return shaped.norm(spec, input, scale.expand(shape), None, shift)
+
+    common = [*(size if flag else 1 for flag, size in sizes), spec.width]
+    samples, rows = _count(common[:-1]), _count([size for flag, size in sizes if not flag])
+    if sigmoid:
+        scale = scale.to(torch.promote_types(scale.dtype, torch.float32)).sigmoid()
+    weight, bias = (
+        None if each is None else each.expand(common).reshape(samples, spec.width)
+        for each in (scale, shift)
+    )
+    layout, extent = ("groups", (rows, samples)) if runs[-1] else ("samples", (samples, rows))
+    spec = spec._replace(layout=layout, weight_offset=0.0 if sigmoid else 1.0)
+    return shaped.norm(spec, input.reshape(*extent, spec.width), None, weight, bias).view(shape)
+
+
+def _varying(name: str, argument: str, tensor: Tensor, input: Tensor) -> list[bool]:
+    """Whether the tensor varies along each of the input's dimensions but the last."""
+    sizes = (1,) * (input.ndim - tensor.ndim) + tuple(tensor.shape)
+    fits = len(sizes) == input.ndim and sizes[-1] == input.shape[-1]
+    if not fits or any(a != 1 and a != b for a, b in zip(sizes, input.shape, strict=True)):
+        raise ValueError(
+            f"{name}: {argument} has shape {tuple(tensor.shape)}, expected rows of "
+            f"{input.shape[-1]} that broadcast to input's {tuple(input.shape)}"
+        )
+    return [bool(size != 1) for size in sizes[:-1]]
+
+
+def _request(name: str, eps: float | None) -> Request:
+    return Request(name, None, eps, 0.0, False, None)
+
+
+def _spec(request: Request, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Spec:
+    """Of the plain norm over the last dimension, validated."""
+    if check_tensor(request.name, "input", input, input).ndim == 0:
+        raise ValueError(f"{request.name}: input has shape (), expected at least one dimension")
+    request = request._replace(normalized_shape=input.shape[-1])
+    return resolve(request, input, None, None, weight, bias, None)[0]
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, Integral, torch.SymInt))
+
+
+def _count(sizes: Any) -> Any:
+    return math.prod(list(sizes))
+
+
+def _record(name: str, arguments: dict[str, Any]) -> Tensor:
+    proxy: Tensor = dispatch.record(name, arguments)
+    return proxy
+
+
+def _traced(*tensors: object) -> bool:
+    return any(isinstance(tensor, Proxy) for tensor in tensors)
