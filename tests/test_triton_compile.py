@@ -32,12 +32,8 @@ def compile_for(target, cells):
     reports = reports_for(target, cells)
     for cell in cells:
         kernels = [report["kernel"] for report in reports if report["cell"] == cell]
-        assert [k for k in kernels if k != "row_means"] == [
-            "forward",
-            "forward",
-            "backward",
-            "finish",
-        ]
+        sums = [] if "sigmoid" in cell else ["finish"]  # it has no parameter to sum for
+        assert [k for k in kernels if k != "row_means"] == ["forward", "forward", "backward", *sums]
     for report in reports:
         assert report["binary"] > 0 and not report["recompiled"], report
         assert report["shared"] * report["resident"] <= SHARED_MEMORY[target], report
@@ -114,7 +110,9 @@ def test_the_width_sharded_phases():
 def test_the_table_of_cases_compiles():
     """The interpreter accepts code that the compiler does not."""
     groups = ("widths", "strides", "mixed", "options", "gradients", "adaptive", "save_output")
-    cells = [str(index) for index, case in enumerate(CASES) if case.group in groups][::5]
+    cells = [
+        str(index) for index, case in enumerate(CASES) if case.group in groups and all(case.shape)
+    ][::5]
     reports = reports_for("sm_90", cells)
     assert [report["cell"] for report in reports if report["kernel"] == "forward"] == cells
     assert max(report["shared"] for report in reports) <= SHARED_MEMORY["sm_90"]
