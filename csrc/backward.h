@@ -24,7 +24,9 @@ namespace normfuse::NORMFUSE_ISA {
 // With Source::add, what was kept is n or y.
 template <class S, class Width, bool center, Source source>
 class BackwardKernel {
-  static constexpr bool keeps_n = source == Source::add, gated = source == Source::gated;
+  static constexpr bool keeps_n = source == Source::add,
+                        gates_first = source == Source::gate_before;
+  static constexpr bool gated = gates_first || source == Source::gate_after;
 
  public:
   static void run(const Backward& call, Index begin, Index end, Index tile_rows, float* pending,
@@ -43,12 +45,14 @@ class BackwardKernel {
 
     const Phase phase = call.options.phase;
     const bool needs_dh = call.dinput.data || call.dresidual.data ||
-                          call.sums[kInputBiasSum].data || phase == Phase::measure;
+                          call.sums[kInputBiasSum].data || phase == Phase::measure || gated;
     // Usually input and residual share one gradient, or else a post-norm block has dropout.
     const bool usual = phase == Phase::measure ||
                        (call.dinput.data && call.options.rounding == Type::float32 &&
-                        (call.seed ? keeps_n && call.dresidual.data : !call.dresidual.data));
+                        (call.seed || gated ? source != Source::plain && call.dresidual.data
+                                            : !call.dresidual.data));
     Gradients tile;
+    tile.shares = pending + kSums * padded(width);
     Index tiles = 0;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
       const bool shifted = tile.load(call.stats, call.rows, center && !keeps_n);
@@ -62,7 +66,7 @@ class BackwardKernel {
         if (phase == Phase::measure) return;
         differentiate<Form>(call, tile, needs_dh, tiles == 0, carries ? pending : partials);
       };
-      S::template with_form<!gated>(
+      S::template with_form<gated>(
           usual && !shifted && !call.bias.data && (center || !call.sums[kBiasSum].data),
           call.weight, {}, call.dinput.stream, passes);
       ++tiles;
@@ -76,6 +80,7 @@ class BackwardKernel {
   struct Gradients : Tile {
     alignas(Vec) float mean_g[kMostTileRows], minus_mean_gn[kMostTileRows];
     RowMask masks[kMostTileRows];
+    float* shares;  // with a gate, a padded row of `lesser_share` for each row
   };
 
   // The passes copy what they use out of `call`: to the compiler, any store might change it.
@@ -96,20 +101,20 @@ class BackwardKernel {
     const bool fetches = call.far && dinputs.data && !dinputs.stream;  // the lines to overwrite
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
     const Rows gates = call.dh;
-    const Gate gate = call.options.gate;
-    for (int r = 0, count = tile.count; r < count; ++r) {
+    const Gate gate = gates_first ? Gate::silu : call.options.gate;
+    float* shares = tile.shares;
+    for (int r = 0, count = tile.count; r < count; ++r, shares += padded(width)) {
       const Row dy = row_of(dys, first + r), kept = row_of(kepts, first + r);
       const auto normalized = normalizer<Form>(tile, r);
       const auto step = [&](Index column, auto extent, Pack& total, Pack& dot) NORMFUSE_LAMBDA {
         if (fetches) S::prefetch(row_of(dinputs, first + r), column);
         Pack incoming = S::load(dy, column, extent), h = S::load(kept, column, extent);
         if constexpr (gated) {
-          const Pack factor =
-              evaluate(gate, S::load(row_of(gates, first + r), column, extent)).value;
-          if (gate == Gate::silu_first)
-            h = h * factor;
-          else
-            incoming = incoming * factor;
+          const Pack z = S::load(row_of(gates, first + r), column, extent);
+          const Pack lesser = lesser_share(gate, z);
+          put(shares + column, lesser);
+          Pack& scaled = gates_first ? h : incoming;
+          scaled = scaled * evaluate(gate, z, lesser).value;
         }
         const Pack g =
             Form::usual || weight.data ? incoming * S::load(weight, column, extent) : incoming;
@@ -148,6 +153,7 @@ class BackwardKernel {
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
+    const float* shares = tile.shares;
     const bool recovers = keeps_n && !usual && bias.data;
     const Rows dys = call.dy, kepts = call.kept, dhs = call.dh;
     const Rows dinputs = call.dinput, dresiduals = call.dresidual;
@@ -166,11 +172,12 @@ class BackwardKernel {
           S::prefetch(row_of(kepts, row + ahead), column);
           const Pack incoming = S::load(row_of(dys, row), column, extent);
           const Pack kept = S::load(row_of(kepts, row), column, extent);
-          const bool gates_first = gated && options.gate == Gate::silu_first;
           Gated gate{};
           if constexpr (gated) {
             S::prefetch(row_of(dhs, row + ahead), column);
-            gate = evaluate(options.gate, S::load(row_of(dhs, row), column, extent));
+            gate = evaluate(gates_first ? Gate::silu : options.gate,
+                            S::load(row_of(dhs, row), column, extent),
+                            get(shares + r * padded(width) + column));
           }
           const Pack dy = gated && !gates_first ? incoming * gate.value : incoming;
           Pack n = normalizer<Form>(tile, r)(gates_first ? kept * gate.value : kept);
@@ -204,6 +211,8 @@ class BackwardKernel {
     };
     if constexpr (!usual) {
       columns(tile.count, !gated && call.seed, dresiduals.data);
+    } else if constexpr (gated) {
+      columns(tile.count, false, true);
     } else if (keeps_n && call.seed) {
       columns(tile.count, true, true);
     } else if (Form::streams && std::is_same_v<Width, AnyWidth> && tile.count == 1) {

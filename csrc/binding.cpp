@@ -110,6 +110,7 @@ ffi::Function bind(ffi::String isa, Index width, ffi::String storage, ffi::Strin
                    bool center, bool keeps_n, double eps, double alpha, double weight_offset,
                    int threshold, double scale, int phase, int layout, int gate) {
   require(0 <= layout && layout <= int(Layout::channels), "layout", "be a known one");
+  require(!center || gate != int(Gate::silu_first), "a gate before the norm", "go with RMSNorm");
   require(0 <= gate && gate <= int(Gate::sigmoid), "gate", "be a known one");
   require(0 <= phase && phase <= int(Phase::apply), "phase", "be a known one");
   const Options options{width,     type_named(storage), type_named(rounding), center,

@@ -101,7 +101,7 @@ struct Kernels {
   // Rows [begin, end), `tile` at a time. With a residual, scratch holds `tile` padded rows.
   void (*forward)(const Forward&, Index begin, Index end, Index tile, float* scratch);
   // The same, leaving these rows' share of each sum in partials. Both buffers hold kSums padded
-  // rows.
+  // rows, and with a gate, scratch holds `tile` more.
   void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
                    float* partials);
   // Blocks [begin, end) of `block` positions, for the channels layout, where `rows` counts a

@@ -31,10 +31,16 @@ constexpr float kLog2E = 1.44269504f;
 
 NORMFUSE_INLINE Vec magnitude(Vec z) { return (Vec)((Bits)z & 0x7FFFFFFF); }
 
-// sigmoid(t), from t's sign and -|t| log2(e).
-NORMFUSE_INLINE Curve logistic(Vec sign, Vec exponent) {
-  const Vec odds = decay(exponent), larger = 1 / (1 + odds), smaller = odds * larger;
-  return {sign < 0 ? smaller : larger, smaller * larger};
+// sigmoid(-|t|), from -|t| log2(e). It keeps the precision that sigmoid(|t|) would round away.
+NORMFUSE_INLINE Vec lesser_share(Vec exponent) {
+  const Vec odds = decay(exponent);
+  return odds / (1 + odds);
+}
+
+// sigmoid(t), from that and t's sign.
+NORMFUSE_INLINE Curve logistic(Vec sign, Vec lesser) {
+  const Vec greater = 1 - lesser;
+  return {sign < 0 ? lesser : greater, lesser * greater};
 }
 
 template <Function f>
@@ -52,7 +58,8 @@ NORMFUSE_INLINE Curve evaluate(Vec z) {
   } else if constexpr (f == Function::gelu_tanh) {
     // (1 + tanh(t)) / 2 = sigmoid(2t), with 2t = a z + b z^3.
     constexpr float a = 1.59576912f, b = a * 0.044715f;
-    const auto [share, slope] = logistic(z, size * polynomial(z * z, -kLog2E * a, -kLog2E * b));
+    const auto [share, slope] =
+        logistic(z, lesser_share(size * polynomial(z * z, -kLog2E * a, -kLog2E * b)));
     return {z * share, fma(z * slope, polynomial(z * z, a, 3 * b), share)};
   } else if constexpr (f == Function::relu) {
     return {z < 0 ? Vec{} : z, z <= 0 ? Vec{} : splat(1)};
@@ -65,13 +72,22 @@ struct Gated {
   Pack value, slope;
 };
 
-NORMFUSE_INLINE Gated evaluate(Gate gate, Pack z) {
+// The costly part of a gate, which backward works out once for both of its passes.
+NORMFUSE_INLINE Pack lesser_share(Gate gate, Pack z) {
+  if (gate == Gate::one_plus) return z;
+  return {lesser_share(magnitude(z.a) * -kLog2E), lesser_share(magnitude(z.b) * -kLog2E)};
+}
+
+NORMFUSE_INLINE Gated evaluate(Gate gate, Pack z, Pack lesser) {
   if (gate == Gate::one_plus) return {z + both(1), both(1)};
-  const Curve a = logistic(z.a, magnitude(z.a) * -kLog2E);
-  const Curve b = logistic(z.b, magnitude(z.b) * -kLog2E);
+  const Curve a = logistic(z.a, lesser.a), b = logistic(z.b, lesser.b);
   const Pack share{a.value, b.value}, slope{a.slope, b.slope};
   if (gate != Gate::sigmoid) return {z * share, fma(z, slope, share)};
   return {{z.a == z.a ? share.a : z.a, z.b == z.b ? share.b : z.b}, slope};  // `decay` drops NaN
+}
+
+NORMFUSE_INLINE Pack factor_of(Gate gate, Pack z) {
+  return evaluate(gate, z, lesser_share(gate, z)).value;
 }
 
 }  // namespace normfuse::NORMFUSE_ISA

@@ -23,7 +23,9 @@ namespace normfuse::NORMFUSE_ISA {
 
 template <class S, class Width, bool center, Source source>
 class ForwardKernel {
-  static constexpr bool add = source == Source::add, gated = source == Source::gated;
+  static constexpr bool add = source == Source::add, gates_first = source == Source::gate_before;
+  static constexpr bool gates_last = source == Source::gate_after,
+                        gated = gates_first || gates_last;
 
  public:
   static void run(const Forward& call, Index begin, Index end, Index tile_rows, float* scratch) {
@@ -56,7 +58,7 @@ class ForwardKernel {
 
       const bool usual =
           !shifted && options.rounding == Type::float32 && (center || !call.bias.data);
-      S::template with_form<!gated>(
+      S::template with_form<gated>(
           usual, call.weight, call.bias, call.y.stream,
           [&](auto form) NORMFUSE_LAMBDA { normalize<decltype(form)>(call, tile, scratch); });
     }
@@ -73,10 +75,10 @@ class ForwardKernel {
 
   template <class Extent>
   static NORMFUSE_INLINE Pack reload(Row input, const float* scratch, Index column, Extent extent) {
-    return add || gated ? get(scratch + column) : S::load(input, column, extent);
+    return add || gates_first ? get(scratch + column) : S::load(input, column, extent);
   }
 
-  // The sums of h and h * h for each row. With a residual or a gate, h is left in scratch.
+  // The sums of h and h * h for each row. Unless it is the input, h is left in scratch.
   template <class Form>
   static NORMFUSE_PASS void measure(const Forward& call, Tile& tile, float* scratch) {
     const Options options = call.options;
@@ -101,12 +103,9 @@ class ForwardKernel {
             if (drops) h = h * mask.factors<S>(column, options);
             h = fma(both(options.alpha), S::load(residual, column, extent), h);
             if (returns_sum) h = S::store(kept, column, extent, h);
-          } else if constexpr (gated) {
-            if (options.gate == Gate::silu_first) {
-              h = h * evaluate(Gate::silu, S::load(residual, column, extent)).value;
-            }
           }
-          if (add || gated) put(scratch + column, h);
+          if (gates_first) h = h * factor_of(Gate::silu, S::load(residual, column, extent));
+          if (add || gates_first) put(scratch + column, h);
           accumulate(h, total, energy);
         };
         tile.template set_sums<center>(r, sum_row(width, step));
@@ -179,12 +178,11 @@ class ForwardKernel {
         if (keeps_n) S::store(kept, column, extent, n);
         if (!Form::usual) n = S::rounded(n, options.rounding);
         const Pack gain = Form::usual || weight.data ? S::load(weight, column, extent) : both(1);
-        if constexpr (gated) {
+        if constexpr (gates_last) {
           Pack result = n * gain;
-          if (options.gate != Gate::silu_first) {
-            const Pack gate = S::load(row_of(residuals, row), column, extent);
-            result = S::rounded(result, options.rounding) * evaluate(options.gate, gate).value;
-          }
+          if (!Form::usual) result = S::rounded(result, options.rounding);
+          result =
+              result * factor_of(options.gate, S::load(row_of(residuals, row), column, extent));
           if (shifts.data) {
             S::prefetch(row_of(shifts, row + ahead), column, even);
             result = result + S::load(row_of(shifts, row), column, extent);

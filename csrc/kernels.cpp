@@ -20,8 +20,10 @@ auto ungated(bool center, bool add) {
 
 template <template <class, class, bool, Source> class Kernel, class S>
 auto variant(const Options& options, bool add) {
-  if (options.gate != Gate::none)
-    return centering<Kernel, S, AnyWidth, Source::gated>(options.center);
+  if (options.gate == Gate::silu_first) return Kernel<S, AnyWidth, false, Source::gate_before>::run;
+  if (options.gate != Gate::none) {
+    return centering<Kernel, S, AnyWidth, Source::gate_after>(options.center);
+  }
   if constexpr (S::kHasForms) {
     if (options.width == Width16::of(options))
       return ungated<Kernel, S, Width16>(options.center, add);

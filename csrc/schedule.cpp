@@ -79,6 +79,19 @@ void prepare(const Kernels& kernels, Columns& parameter, float offset, const Opt
   convert(kernels, parameter, offset, options.width, scratch);
 }
 
+void prepare_weight(const Kernels& kernels, Columns& weight, const Options& options, Index rows,
+                    Scratch& scratch) {
+  if (options.gate == Gate::none) {
+    prepare(kernels, weight, options.weight_offset, options, rows, scratch);
+  } else if (weight.data) {
+    convert(kernels, weight, options.weight_offset, options.width, scratch);
+  } else {
+    float* ones = scratch.take(padded(options.width));
+    std::fill_n(ones, padded(options.width), 1.0f);
+    weight = {reinterpret_cast<char*>(ones), sizeof(float), Type::float32, true};
+  }
+}
+
 Index bytes_of(std::initializer_list<Rows> tensors, Index elements) {
   Index bytes = 0;
   for (const Rows& tensor : tensors) bytes += tensor.data ? elements * size_of(tensor.type) : 0;
@@ -136,7 +149,7 @@ void run_rows(const Kernels& kernels, Forward call, int threads) {
 
   Scratch scratch(3 * stride + workers * each);
   prepare(kernels, call.input_bias, 0, options, rows, scratch);
-  prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
+  prepare_weight(kernels, call.weight, options, rows, scratch);
   prepare(kernels, call.bias, 0, options, rows, scratch);
   const Index bytes = bytes_of({call.input, call.residual, call.shift, call.y, call.kept},
                                call.samples * rows * width);
@@ -161,26 +174,26 @@ void run_rows(const Kernels& kernels, Backward call, int threads) {
   const bool stream = large && (tile == 1 || options.storage == Type::float32);
   const Index groups = groups_for(rows, width);
   const int workers = workers_for(rows * width, groups, threads);
-  const Index each = kSums * stride;
+  const Index each = kSums * stride, own = each + (options.gate == Gate::none ? 0 : tile * stride);
 
-  Scratch scratch(2 * stride + (workers + groups) * each + (call.stats ? 0 : padded(3 * rows)));
+  Scratch scratch(2 * stride + workers * own + groups * each + (call.stats ? 0 : padded(3 * rows)));
   Forward remeasure{};
   if (!call.stats) {
     remeasure.options = options, remeasure.rows = rows, remeasure.input = call.kept;
     call.stats = remeasure.stats = scratch.take(padded(3 * rows));
   }
-  prepare(kernels, call.weight, options.weight_offset, options, rows, scratch);
+  prepare_weight(kernels, call.weight, options, rows, scratch);
   prepare(kernels, call.bias, 0, options, rows, scratch);
   call.far = bytes >= kFarBytes;
   prepare_output(call.dinput, rows, width, stream);
   prepare_output(call.dresidual, rows, width, stream);
-  float* pending = scratch.take(workers * each);
+  float* pending = scratch.take(workers * own);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
       const Index first = rows * group / groups, last = rows * (group + 1) / groups;
       if (remeasure.stats) kernels.forward(remeasure, first, last, tile, nullptr);
-      kernels.backward(call, first, last, tile, pending + worker * each, partials + group * each);
+      kernels.backward(call, first, last, tile, pending + worker * own, partials + group * each);
     }
   });
   finish(kernels, call.sums, kSums, partials, groups, width, threads);

@@ -34,8 +34,15 @@ struct UsualForm {
   static NORMFUSE_INLINE Row output(Row row) { return {row.data, row.type, streams}; }
 };
 
+// A gated call has one usual form, for which the scheduler always prepares a weight.
+struct GatedForm : AnyForm {
+  using Reading = GatedForm;
+  static constexpr bool usual = true;
+  static NORMFUSE_INLINE Columns parameter(Columns c) { return {c.data, c.step, c.type, true}; }
+};
+
 // What a kernel normalises: its input, a sum with a residual, or an input that has a gate.
-enum class Source { plain, add, gated };
+enum class Source { plain, add, gate_before, gate_after };
 
 // Access to tensors that all have the type `storage`. The mixed form tests each tensor's own type,
 // which spares one kernel for each combination.
@@ -105,10 +112,12 @@ struct Storage {
   }
 
   // Calls pass(form). A usual call has a weight, and any other parameter is stored as that is.
-  template <bool specialised = true, class Pass>
+  template <bool gated = false, class Pass>
   static NORMFUSE_INLINE void with_form(bool usual, const Columns& weight, const Columns& other,
                                         bool streams, Pass pass) {
-    if constexpr (kHasForms && specialised) {
+    if constexpr (kHasForms && gated) {
+      if (usual) return pass(GatedForm{});
+    } else if constexpr (kHasForms) {
       if (usual && weight.data && (!other.data || other.prepared == weight.prepared)) {
         constexpr bool converts = !kFloat32;
         if (converts && !weight.prepared) {

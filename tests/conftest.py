@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import normfuse
-from normfuse import backends, dispatch
+from normfuse import backends, dispatch, shaped
 from normfuse.accelerate import fusions
 from normfuse.backends import cpu
 
@@ -55,6 +55,7 @@ def forget_backends():
     backends.activation.cache_clear()
     backends._native_or_warn.cache_clear()
     dispatch.forget()
+    shaped.forget()
 
 
 @pytest.fixture(autouse=True)

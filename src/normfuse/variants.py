@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from normfuse import dispatch, shaped
+from normfuse.shaped import Route
 from normfuse.spec import Request, Spec, check_tensor, resolve
 
 
@@ -70,7 +71,7 @@ def adaptive_layer_norm(
     """
     if _traced(input, scale, shift):
         return _record("adaptive_layer_norm", locals())
-    return _adaptive(_request("adaptive_layer_norm", eps), input, scale, shift, sigmoid)
+    return _adaptive_norm(_request("adaptive_layer_norm", eps), input, scale, shift, sigmoid)
 
 
 def adaptive_rms_norm(
@@ -84,54 +85,74 @@ def adaptive_rms_norm(
     """`adaptive_layer_norm` without subtracting the mean."""
     if _traced(input, scale, shift):
         return _record("adaptive_rms_norm", locals())
-    return _adaptive(_request("adaptive_rms_norm", eps), input, scale, shift, sigmoid)
+    return _adaptive_norm(_request("adaptive_rms_norm", eps), input, scale, shift, sigmoid)
 
 
 def channel_norm(
     request: Request, input: Tensor, weight: Tensor | None, bias: Tensor | None, dim: int
 ) -> Tensor:
-    name, rank = request.name, check_tensor(request.name, "input", input, input).ndim
-    if not _is_integer(dim):
-        raise TypeError(f"{name}: dim is {dim!r}, expected an integer")
-    if not -rank <= dim < rank:
-        raise ValueError(f"{name}: dim is {dim}, expected a dimension of {tuple(input.shape)}")
-    dim, rows = dim % rank, input.movedim(dim, -1)
-    if rows.stride(-1) == 1 or rows.is_contiguous():  # channels-last is rows already
-        if not input.is_contiguous() or rows.is_contiguous():
-            request = request._replace(normalized_shape=rows.shape[-1])
-            y: Tensor = dispatch.norm(request, rows, None, None, weight, bias, None)
-            return y.movedim(-1, dim)
-    spec = _spec(request, rows, weight, bias)._replace(layout="channels")
-    shape = (_count(input.shape[:dim]), spec.width, _count(input.shape[dim + 1 :]))
-    return shaped.norm(spec, input.reshape(shape), None, weight, bias).view(input.shape)
+    route = shaped.route(_channels, request, (input, None, weight, bias), dim)
+    if input.stride(dim) == 1 or route.input[2] == 1:  # channels-last is rows already
+        request = request._replace(normalized_shape=route.spec.width)
+        y: Tensor = dispatch.norm(request, input.movedim(dim, -1), None, None, weight, bias, None)
+        return y.movedim(-1, dim)
+    return shaped.norm(route, input, None, weight, bias)
 
 
 def gated_norm(
     request: Request, input: Tensor, gate: Tensor, weight: Tensor | None, kind: str, size: Any
 ) -> Tensor:
-    name, spec = request.name, _spec(request, input, weight, None)._replace(gate=kind)
+    operands = (input, gate, weight, None)
+    return shaped.norm(shaped.route(_gated, request, operands, kind, size), *operands)
+
+
+def _adaptive_norm(
+    request: Request, input: Tensor, scale: Tensor, shift: Tensor | None, sigmoid: bool
+) -> Tensor:
+    route = shaped.route(_adaptive, request, (input, scale, None, shift), bool(sigmoid))
+    if route.spec.gate != "none":
+        return shaped.norm(route, input, scale, None, shift)
+    if sigmoid:  # of a few rows
+        scale = scale.to(torch.promote_types(scale.dtype, torch.float32)).sigmoid()
+    return shaped.norm(route, input, None, scale, shift)
+
+
+# ---- Validation. Each of these takes the operands in the order input, gate, weight, bias.
+
+
+def _channels(request: Request, operands: Any, dim: int) -> Route:
+    input, _, weight, bias = operands
+    name, rank = request.name, check_tensor(request.name, "input", input, input).ndim
+    if not _is_integer(dim):
+        raise TypeError(f"{name}: dim is {dim!r}, expected an integer")
+    if not -rank <= dim < rank:
+        raise ValueError(f"{name}: dim is {dim}, expected a dimension of {tuple(input.shape)}")
+    spec = _spec(request, input.movedim(dim, -1), weight, bias)._replace(layout="channels")
+    dim %= rank
+    return Route(spec, (_count(input.shape[:dim]), spec.width, _count(input.shape[dim + 1 :])))
+
+
+def _gated(request: Request, operands: Any, kind: str, size: Any) -> Route:
+    input, gate, weight, _ = operands
+    name, spec = request.name, _spec(request, input, weight, None)
     if check_tensor(name, "gate", gate, input).shape != input.shape:
         raise ValueError(
             f"{name}: gate has shape {tuple(gate.shape)}, expected input's {tuple(input.shape)}"
         )
     if size is not None and not _is_integer(size):
         raise TypeError(f"{name}: group_size is {size!r}, expected an integer or None")
+    spec = spec._replace(gate=kind, residual_dtype=gate.dtype)
     if size is None or size == spec.width:
-        return shaped.norm(spec, input, gate, weight, None)
+        return Route(spec)
     if size <= 0 or spec.width % size:
         raise ValueError(f"{name}: group_size is {size}, expected a divisor of {spec.width}")
     shape = (_count(input.shape[:-1]), spec.width // size, size)
-    weight = None if weight is None else weight.reshape(shape[1:])
-    spec = spec._replace(layout="groups", width=size)
-    return shaped.norm(spec, input.reshape(shape), gate.reshape(shape), weight, None).view(
-        input.shape
-    )
+    return Route(spec._replace(layout="groups", width=size), shape, shape[1:])
 
 
-def _adaptive(
-    request: Request, input: Tensor, scale: Tensor, shift: Tensor | None, sigmoid: bool
-) -> Tensor:
-    spec, shape = _spec(request, input, None, None), input.shape
+def _adaptive(request: Request, operands: Any, sigmoid: bool) -> Route:
+    input, scale, _, shift = operands
+    spec = _spec(request, input, None, None)
     out_dtype, varies = spec.out_dtype, [False] * (input.ndim - 1)
     for argument, tensor in {"scale": scale, "shift": shift}.items():
         if tensor is not None or argument == "scale":
@@ -139,27 +160,21 @@ def _adaptive(
             own = _varying(request.name, argument, tensor, input)
             varies = [a or b for a, b in zip(varies, own, strict=True)]
             out_dtype = torch.promote_types(out_dtype, tensor.dtype)
-    spec = spec._replace(out_dtype=out_dtype)
+    spec = spec._replace(out_dtype=out_dtype, bias_dtype=None if shift is None else shift.dtype)
 
     # The dimensions along which they vary, and the others, must each lie together to be flattened.
-    sizes = list(zip(varies, shape, strict=False))
+    sizes = list(zip(varies, input.shape, strict=False))
     runs = [flag for flag, _ in itertools.groupby(flag for flag, size in sizes if size != 1)]
     if False not in runs or len(runs) > 2:
-        spec = spec._replace(gate="sigmoid" if sigmoid else "one_plus")
-        shift = None if shift is None else shift.expand(shape)
-        return shaped.norm(spec, input, scale.expand(shape), None, shift)
+        spec = spec._replace(gate="sigmoid" if sigmoid else "one_plus", residual_dtype=scale.dtype)
+        return Route(spec, spread=input.shape)
 
-    common = [*(size if flag else 1 for flag, size in sizes), spec.width]
+    common = (*(size if flag else 1 for flag, size in sizes), spec.width)
     samples, rows = _count(common[:-1]), _count([size for flag, size in sizes if not flag])
-    if sigmoid:
-        scale = scale.to(torch.promote_types(scale.dtype, torch.float32)).sigmoid()
-    weight, bias = (
-        None if each is None else each.expand(common).reshape(samples, spec.width)
-        for each in (scale, shift)
-    )
     layout, extent = ("groups", (rows, samples)) if runs[-1] else ("samples", (samples, rows))
-    spec = spec._replace(layout=layout, weight_offset=0.0 if sigmoid else 1.0)
-    return shaped.norm(spec, input.reshape(*extent, spec.width), None, weight, bias).view(shape)
+    dtype = torch.promote_types(scale.dtype, torch.float32) if sigmoid else scale.dtype
+    spec = spec._replace(layout=layout, weight_offset=0.0 if sigmoid else 1.0, weight_dtype=dtype)
+    return Route(spec, (*extent, spec.width), (samples, spec.width), common)
 
 
 def _varying(name: str, argument: str, tensor: Tensor, input: Tensor) -> list[bool]:
