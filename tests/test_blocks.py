@@ -272,6 +272,16 @@ def test_a_layer_under_autocast(norm_first, native):
     assert native.calls["backward"] == 3
 
 
+def test_a_replaced_attention_gets_the_masks_that_stock_gives():
+    class Attention(nn.Module):
+        def forward(self, q, k, v, key_padding_mask, **_):
+            return v * key_padding_mask.T.exp()[..., None], None
+
+    stock, fused = pair(nn.TransformerEncoderLayer(16, 2, 32, 0.0))
+    stock.self_attn = fused.self_attn = Attention()
+    assert_alike(stock, fused, torch.randn(5, 3, 16), src_key_padding_mask=torch.rand(3, 5) < 0.5)
+
+
 def test_a_layer_with_its_own_block_is_left_alone():
     class Layer(nn.TransformerEncoderLayer):
         def _ff_block(self, x):

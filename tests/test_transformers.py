@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
 from transformers.models.bert import modeling_bert
 
@@ -201,6 +202,25 @@ def test_unpad_leaves_decoders_and_other_masks_alone(packed):
     packed.clear()
     assert_alike(step(fused, inputs), step(stock, inputs))
     assert not packed
+
+
+def test_unpad_under_modes_transforms_and_second_derivatives():
+    stock = tiny("bert")
+    fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock)
+    name, seconds = "encoder.layer.0.intermediate.dense.weight", []
+    expected = step(stock, inputs, real := inputs["attention_mask"][..., None])
+    with torch.inference_mode():
+        assert_close(fused(**inputs)[0], expected["y"], rtol=1e-4, atol=2e-5)
+    with FlopCounterMode(display=False):
+        assert_alike(step(fused, inputs), expected)
+    with torch.autocast("cpu"):
+        assert verify(fused, **inputs).gradients == 39
+    for model in (fused, stock):
+        weight = model.get_parameter(name)
+        loss = (model(**inputs)[0] * real).sin().sum()
+        (first,) = torch.autograd.grad(loss, weight, create_graph=True)
+        seconds += torch.autograd.grad(first.square().sum(), weight)
+    assert_close(*seconds, rtol=1e-3, atol=1e-2)
 
 
 def test_other_internals_are_skipped_with_a_reason(monkeypatch):

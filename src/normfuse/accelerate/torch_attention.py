@@ -74,10 +74,10 @@ def _forward(
     is_causal = bool(is_causal) and key_padding_mask is None and not need_weights
     mask = None
     if attn_mask is not None and not is_causal:
-        mask = _additive(attn_mask, query.dtype)
+        mask = additive(attn_mask, query.dtype)
         mask = mask[None, None] if mask.ndim == 2 else mask.unflatten(0, (batch, heads))
     if key_padding_mask is not None:
-        padding = _additive(key_padding_mask, query.dtype).reshape(batch, 1, 1, sources)
+        padding = additive(key_padding_mask, query.dtype).reshape(batch, 1, 1, sources)
         mask = padding if mask is None else mask + padding
     if mask is not None and extras:
         mask = F.pad(mask, (0, len(extras)))
@@ -118,7 +118,7 @@ def _fits(mask: object, shapes: list[Any], query: Tensor) -> bool:
     return mask.shape in shapes and mask.dtype in (torch.bool, query.dtype)
 
 
-def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)

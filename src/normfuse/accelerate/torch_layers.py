@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from normfuse import activation
 from normfuse.accelerate import fusions, roles, swap
 from normfuse.accelerate.swap import Finding, served
+from normfuse.accelerate.torch_attention import additive
 
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _METHODS = ("forward", "_sa_block", "_mha_block", "_ff_block")
@@ -56,7 +57,11 @@ def _encode(
 ) -> Any:
     if not fusions.block_pays(layer, src) or _runs_natively(layer, src):
         return NotImplemented
-    branches = [_attention(layer.self_attn, None, src_mask, src_key_padding_mask, is_causal)]
+    # Whatever stands in `self_attn` is given the masks that stock's encoder layer gives it.
+    mask, padding = (
+        m if m is None else additive(m, src.dtype) for m in (src_mask, src_key_padding_mask)
+    )
+    branches = [_attention(layer.self_attn, None, mask, padding, is_causal)]
     return _run(layer, src, branches, (layer.dropout1, layer.dropout2), (layer.norm1, layer.norm2))
 
 
