@@ -24,7 +24,7 @@ auto variant(const Options& options, bool add) {
   if (options.gate != Gate::none) {
     return centering<Kernel, S, AnyWidth, Source::gate_after>(options.center);
   }
-  if constexpr (S::kHasForms) {
+  if constexpr (S::kHasForms && kPack <= 16) {  // a wider pack leaves such rows to AVX2
     if (options.width == Width16::of(options))
       return ungated<Kernel, S, Width16>(options.center, add);
   }

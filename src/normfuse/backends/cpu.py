@@ -13,12 +13,14 @@ from normfuse.backends.plan import PHASES, ActivationKernel, Plan, UnavailableEr
 from normfuse.spec import ACTIVATIONS, GATES, LAYOUTS, ActivationSpec, Spec
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
+_NARROW = 16  # such a row would leave half of an AVX-512 step empty, and runs faster on AVX2
 _LIBRARY = "libnormfuse_cpu.so"
 
 
 class Library(NamedTuple):
     module: Any
     isa: str
+    narrow_isa: str  # for rows of up to _NARROW columns
     supported: list[str]  # by this processor, best first
     threaded: bool
 
@@ -32,10 +34,12 @@ def load() -> Library:
     except (ImportError, OSError, RuntimeError) as error:
         raise UnavailableError(f"the compiled library did not load ({error})") from error
     supported = str(module.instruction_sets()).split()
-    isa = os.environ.get("NORMFUSE_CPU_ISA") or supported[0]
+    chosen = os.environ.get("NORMFUSE_CPU_ISA")
+    isa = chosen or supported[0]
     if isa not in supported:
         raise UnavailableError(f"NORMFUSE_CPU_ISA is {isa!r}, expected one of {supported}")
-    return Library(module, isa, supported, module.threaded())
+    narrow_isa = "avx2" if isa == "avx512" and not chosen else isa
+    return Library(module, isa, narrow_isa, supported, module.threaded())
 
 
 def describe(device: torch.device) -> str:
@@ -69,8 +73,10 @@ class CpuPlan(Plan):
         library = load()
         storage = str(spec.input_dtype) if len(spec.row_dtypes) == 1 else "mixed"
         rounding = str(spec.input_dtype if spec.round_before_weight else torch.float32)
+        narrow = spec.width <= _NARROW and spec.layout != "channels"
+        isa = library.narrow_isa if narrow else library.isa
         options = (
-            *(library.isa, spec.width, storage, rounding, spec.center, self.keeps_n),
+            *(isa, spec.width, storage, rounding, spec.center, self.keeps_n),
             *(spec.eps, spec.alpha, spec.weight_offset),
             *(dropout.threshold(spec.dropout_p), dropout.scale(spec.dropout_p)),
             *(PHASES.index(phase), LAYOUTS.index(spec.layout), GATES.index(spec.gate)),
