@@ -61,17 +61,19 @@ def test_check_reports_a_wrong_kernel(monkeypatch):
     assert "FAILED" in output and "2 cases failed" in output
 
 
-def test_bench_writes_results_that_load(tmp_path):
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bench_writes_results_that_load(tmp_path, compile):
     path = tmp_path / "new folder" / "r.json"
     cells = ("--op", "add_rms_norm", "--dtype", "float32", "--shape", "4x32")
-    output = normfuse("bench", *cells, "--output", path)
+    output = normfuse("bench", *cells, *["--quick"] * (not compile), "--output", path)
     results = Results.load(path)
     assert [(m.cell.operation, m.mode) for m in results.measurements] == [
         ("add_rms_norm", "forward"),
         ("add_rms_norm", "training"),
     ]
-    contenders = {"normfuse", "eager", "compile", "onnxruntime", "onnxruntime-skip"}
-    assert results.measurements[0].rounds.keys() > contenders and not results.skipped
+    contenders = {"normfuse", "eager", "onnxruntime", "onnxruntime-skip", *["compile"] * compile}
+    assert results.measurements[0].rounds.keys() > contenders
+    assert results.skipped == ({} if compile else {"compile": "not selected"})
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert "geometric mean" in output and "add_rms_norm float32 4x32" in normfuse(
         "bench", "--load", path

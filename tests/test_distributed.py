@@ -135,14 +135,19 @@ def on_cases(target, adapt):
 
 
 @pytest.mark.parametrize("target", ["reference", *EVERY_ISA, INTERPRETED, ON_GPU])
-def test_width_sharded_cases(ranks, target):
+def test_width_sharded_cases(three, target):
     if target.startswith("cpu") and target[4:] not in cpu.load().supported:
         pytest.skip(f"this processor lacks {target}")
-    ranks(on_cases, target, width_sharded)
+    three(on_cases, target, width_sharded)
 
 
-def test_sequence_parallel_cases(ranks):
-    ranks(on_cases, f"cpu-{cpu.load().isa}", sequence_parallel)
+def test_cases_on_the_default_kernels(two, three):
+    for ranks, adapt in (
+        (two, width_sharded),
+        (two, sequence_parallel),
+        (three, sequence_parallel),
+    ):
+        ranks(on_cases, f"cpu-{cpu.load().isa}", adapt)
 
 
 def on_special_rows(backend):

@@ -148,10 +148,11 @@ def test_a_parameter_whose_storage_was_freed(native):
 )
 def test_the_library_itself_refuses_what_would_overrun(spoil):
     module = cpu.load().module
-    options = ("baseline", 8, "torch.float32", "torch.float32", True, False, 1e-5, 1.0, 0.0, 0, 1.0)
+    types = ("torch.float32",) * 2
+    options = ("baseline", 8, *types, True, False, 1e-5, 1.0, 0.0, 0, 1.0, 0, 0, 0)
     x, w, stats, seed = torch.ones(4, 8), torch.ones(8), torch.ones(3, 4), torch.ones(2).int()
     forward = [x, x, w, w, w, seed, x.clone(), x.clone(), stats.clone()]
-    backward = [x, x, x, stats, w, seed, x.clone(), x.clone(), w.clone(), w.clone(), w.clone()]
+    backward = [x, x, x, stats, w, w, seed, x.clone(), x.clone(), w.clone(), w.clone(), w.clone()]
     for function, tensors, required in (
         (module.bind_forward(*options), forward, (0, 6)),
         (module.bind_backward(*options), backward, (0, 2)),

@@ -4,12 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from collections import deque
 from itertools import cycle
 from pathlib import Path
 
 import pytest
 
-from normfuse.bench.grids import GPU_WIDTHS, OPERATIONS
+from normfuse.bench.grids import DTYPES, GPU_WIDTHS, OPERATIONS
 from normfuse.check.cases import CASES
 
 SHARED_MEMORY = {
@@ -40,12 +41,14 @@ def compile_for(target, cells):
     return reports
 
 
-@pytest.mark.parametrize("dtypes", [("float32",), ("bfloat16", "float16")], ids="/".join)
+@pytest.mark.parametrize("turn", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 @pytest.mark.parametrize(
     "operation", [name for name, each in OPERATIONS.items() if not each.shapes]
 )
-def test_sm_90_across_the_grid(operation, dtypes):
-    """The half types have the same tiles, so they take turns."""
+def test_sm_90_across_the_grid(operation, turn):
+    """The types take turns, from another one for each operation."""
+    dtypes = deque(DTYPES)
+    dtypes.rotate(list(OPERATIONS).index(operation) + turn)
     cells = [f"{operation}:{dtype}:{width}" for dtype, width in zip(cycle(dtypes), GPU_WIDTHS)]
     for report in compile_for("sm_90", cells):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
@@ -68,7 +71,9 @@ def test_sm_90_on_the_variants_cells(family):
             assert report["loads"] == [128], report
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])
+@pytest.mark.parametrize(
+    "target", ["sm_80", pytest.param("sm_86", marks=pytest.mark.slow), "sm_100", "gfx942"]
+)
 def test_other_gpus_in_every_regime(target):
     compile_for(
         target,

@@ -116,11 +116,8 @@ def _forward(route: Route, plan: Plan, operands: Any, stats: Tensor | None) -> T
     input, gate, weight, bias = _reshaped(route, operands)
     if gate is not None and bias is not None:
         bias = bias.contiguous()
-    input, gate, target = (
-        _readable(spec, input),
-        _readable(spec, gate),
-        y if route.input is None else y.view(route.input),
-    )
+    input, gate = _readable(spec, input), _readable(spec, gate)
+    target = y if route.input is None else y.view(route.input)
     plan.launch_forward(input, gate, None, weight, bias, None, target, None, stats)
     return y
 
