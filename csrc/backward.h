@@ -9,7 +9,8 @@
 // kept, n = (y - bias) / (weight + weight_offset).
 //
 // One pass reads a tile from memory and takes each row's two means. A second, from the cache, goes
-// down the tile a pack at a time, so that the sums over rows stay in registers.
+// down the tile a pack at a time, so that the sums over rows stay in registers; or along each row,
+// in a call that waits for memory.
 #pragma once
 
 #include <type_traits>
@@ -32,7 +33,7 @@ class BackwardKernel {
   static void run(const Backward& call, Index begin, Index end, Index tile_rows, float* pending,
                   float* partials) {
     // Sums go from a tile to `pending`, and from there to `partials` before they grow inexact.
-    constexpr Index kTilesPerCarry = 16;
+    const Index tiles_per_carry = call.by_rows ? 32 / tile_rows : 16;
     const Index width = Width::of(call.options);
     const auto each_sum = [&](auto step) NORMFUSE_LAMBDA {
       for (int sum = 0; sum < kSums; ++sum) {
@@ -40,7 +41,7 @@ class BackwardKernel {
         for (Index column = 0; column < width; column += kPack) step(sum * padded(width) + column);
       }
     };
-    const bool carries = end - begin > kTilesPerCarry * tile_rows;
+    const bool carries = end - begin > tiles_per_carry * tile_rows;
     if (carries) each_sum([&](Index at) NORMFUSE_LAMBDA { put(partials + at, Pack{}); });
 
     const Phase phase = call.options.phase;
@@ -70,7 +71,7 @@ class BackwardKernel {
           usual && !shifted && !call.bias.data && (center || !call.sums[kBiasSum].data),
           call.weight, {}, call.dinput.stream, passes);
       ++tiles;
-      if (!carries || (tiles % kTilesPerCarry != 0 && tile.first + tile.count < end)) continue;
+      if (!carries || (tiles % tiles_per_carry != 0 && tile.first + tile.count < end)) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA { carry(partials + at, pending + at); });
     }
     finish_streams();
@@ -160,13 +161,14 @@ class BackwardKernel {
     const bool wanted[] = {!!call.sums[0].data, !!call.sums[1].data,
                            (center || !usual) && call.sums[2].data};
 
+    // Takes the tile `count` rows at a time.
     const auto columns = [&](int count, bool drops, bool has_dresidual) NORMFUSE_LAMBDA {
-      sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+      const auto step = [&](int from, Index column, auto extent) NORMFUSE_LAMBDA {
         const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
         Pack sums[kSums] = {}, origin{}, inverse{};
         if (recovers) origin = S::load(bias, column, extent), inverse = {1 / gain.a, 1 / gain.b};
 #pragma GCC unroll 1
-        for (int r = 0; r < count; ++r) {
+        for (int r = from; r < from + count; ++r) {
           const Index row = first + r;
           S::prefetch(row_of(dys, row + ahead), column);
           S::prefetch(row_of(kepts, row + ahead), column);
@@ -207,18 +209,22 @@ class BackwardKernel {
           float* at = totals + sum * padded(width) + column;
           if (wanted[sum]) put(at, fresh ? sums[sum] : get(at) + sums[sum]);
         }
-      });
+      };
+      for (int from = 0, end = tile.count; from < end; from += count, fresh = false) {
+        sweep(0, width, [&](Index at, auto extent) NORMFUSE_LAMBDA { step(from, at, extent); });
+      }
     };
+    const int count = call.by_rows ? 1 : tile.count;
     if constexpr (!usual) {
-      columns(tile.count, !gated && call.seed, dresiduals.data);
+      columns(count, !gated && call.seed, dresiduals.data);
     } else if constexpr (gated) {
-      columns(tile.count, false, true);
+      columns(count, false, true);
     } else if (keeps_n && call.seed) {
-      columns(tile.count, true, true);
-    } else if (Form::streams && std::is_same_v<Width, AnyWidth> && tile.count == 1) {
-      columns(1, false, false);  // with the row's statistics in registers
+      columns(count, true, true);
+    } else if (std::is_same_v<Width, AnyWidth> && count == 1) {
+      columns(1, false, false);  // with no loop over rows
     } else {
-      columns(tile.count, false, false);
+      columns(count, false, false);
     }
   }
 };

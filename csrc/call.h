@@ -74,7 +74,8 @@ enum Sum { kInputBiasSum, kWeightSum, kBiasSum, kSums };
 struct Backward {
   Options options;
   Index rows, samples;
-  bool far;  // too large for L2, so worth prefetching
+  bool far;      // too large for L2, so worth prefetching
+  bool by_rows;  // too large for L3, so written in the order of memory
   Rows dy, dh, kept, dinput, dresidual;
   Columns weight;
   Columns bias;         // given if, and only if, `kept` is y

@@ -1,65 +1,16 @@
 #include "schedule.h"
 
 #include <algorithm>
-#include <memory>
 
-#if defined(_OPENMP)
-#include <omp.h>
-#endif
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
+#include "buffers.h"
+#include "threads.h"
 
 namespace normfuse {
 namespace {
 
-constexpr Index kCacheLine = 64;
-constexpr Index kElementsPerThread = 16384;  // less takes about as long as waking a thread
-constexpr Index kTileBytes = 8192;           // a tile and its parameters stay in L1
-constexpr Index kBlockElements = 49152;      // a block of the channels layout stays in L2
+constexpr Index kTileBytes = 8192;       // a tile and its parameters stay in L1
+constexpr Index kBlockElements = 49152;  // a block of the channels layout stays in L2
 constexpr Index kMostGroups = 128;
-constexpr Index kHugePageBytes = Index{4} << 20;  // of one output
-// The bytes of a whole call past which it outgrows L2, and a typical L3.
-constexpr Index kFarBytes = Index{2} << 20;
-constexpr Index kStreamBytes = Index{24} << 20;
-
-Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-Index padded(Index width) { return ceil_div(width, kPadding) * kPadding; }
-Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
-
-// One uninitialised allocation, handed out in pieces that are aligned to a cache line.
-class Scratch {
- public:
-  explicit Scratch(Index floats) : memory_(new float[floats + kCacheLine]), next_(memory_.get()) {
-    next_ += (-reinterpret_cast<std::uintptr_t>(next_) % kCacheLine) / sizeof(float);
-  }
-  float* take(Index floats) { return (next_ += floats) - floats; }
-
- private:
-  std::unique_ptr<float[]> memory_;
-  float* next_;
-};
-
-int workers_for(Index elements, Index tasks, int threads) {
-  return int(std::max<Index>(1, std::min({elements / kElementsPerThread, tasks, Index{threads}})));
-}
-
-// Calls work(worker, begin, end) on even shares of [0, tasks).
-template <class Work>
-void share(Index tasks, [[maybe_unused]] int workers, [[maybe_unused]] int threads, Work work) {
-#if defined(_OPENMP)
-  if (workers > 1) {
-    // Always torch's full team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(threads)
-    {
-      const int worker = omp_get_thread_num(), team = std::min(workers, omp_get_num_threads());
-      if (worker < team) work(worker, tasks * worker / team, tasks * (worker + 1) / team);
-    }
-    return;
-  }
-#endif
-  work(0, 0, tasks);
-}
 
 void convert(const Kernels& kernels, Columns& parameter, float offset, Index width,
              Scratch& scratch) {
@@ -92,31 +43,6 @@ void prepare_weight(const Kernels& kernels, Columns& weight, const Options& opti
   }
 }
 
-Index bytes_of(std::initializer_list<Rows> tensors, Index elements) {
-  Index bytes = 0;
-  for (const Rows& tensor : tensors) bytes += tensor.data ? elements * size_of(tensor.type) : 0;
-  return bytes;
-}
-
-// A large, dense output is usually fresh memory, whose page faults cost more than the norm.
-void advise([[maybe_unused]] const Rows& output, [[maybe_unused]] Index elements) {
-#if defined(MADV_HUGEPAGE)
-  const Index bytes = elements * size_of(output.type);
-  if (!output.data || bytes < kHugePageBytes) return;
-  constexpr Index kHugePage = Index{2} << 20;
-  const Index skipped = -reinterpret_cast<std::uintptr_t>(output.data) % kHugePage;
-  madvise(output.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-}
-
-void prepare_output(Rows& output, Index rows, Index width, bool stream) {
-  const Index row_bytes = width * size_of(output.type);
-  if (!output.data || output.pitch != row_bytes) return;
-  const auto address = reinterpret_cast<std::uintptr_t>(output.data);
-  advise(output, rows * width);
-  output.stream = stream && (address | row_bytes) % kCacheLine == 0;
-}
-
 // Each group of rows has its own partial sums. Groups depend on the shape alone, so the parameters'
 // gradients do not depend on the threads. One costs about as much as a row.
 Index groups_for(Index rows, Index width) {
@@ -147,7 +73,7 @@ void run_rows(const Kernels& kernels, Forward call, int threads) {
   const int workers = workers_for(rows * width, rows, threads);
   const Index each = call.residual.data ? tile * stride : 0;
 
-  Scratch scratch(3 * stride + workers * each);
+  Scratch scratch;
   prepare(kernels, call.input_bias, 0, options, rows, scratch);
   prepare_weight(kernels, call.weight, options, rows, scratch);
   prepare(kernels, call.bias, 0, options, rows, scratch);
@@ -167,16 +93,19 @@ void run_rows(const Kernels& kernels, Backward call, int threads) {
   const Index rows = call.rows, width = options.width, stride = padded(width);
   // kept, dy and dinput; and y, which a step has pushed through the cache too.
   const Index bytes = 4 * bytes_of({call.kept}, call.samples * rows * width);
-  // Going down a tile, streamed stores would evict each other's half-written cache lines. So a call
-  // that streams takes wide rows one at a time, and narrow ones stream only in whole lines.
-  const bool large = bytes >= kStreamBytes && width * size_of(call.kept.type) % kCacheLine == 0;
-  const Index tile = large && width >= 512 ? 1 : width <= 32 ? 16 : width <= 1024 ? 8 : 4;
-  const bool stream = large && (tile == 1 || options.storage == Type::float32);
+  const bool large = bytes >= kStreamBytes;
+  call.by_rows = large && width > (options.gate == Gate::none ? 64 : 256);
+  const Index fitting = std::clamp<Index>(kTileBytes / 2 / (width * size_of(call.kept.type)), 1, 8);
+  const Index tile = call.by_rows ? fitting : width <= 32 ? 16 : width <= 1024 ? 8 : 4;
+  // Going down a tile, streamed stores would evict each other's half-written cache lines.
+  const bool stream = large && (call.by_rows || options.storage == Type::float32);
   const Index groups = groups_for(rows, width);
   const int workers = workers_for(rows * width, groups, threads);
-  const Index each = kSums * stride, own = each + (options.gate == Gate::none ? 0 : tile * stride);
+  const bool sums = call.sums[0].data || call.sums[1].data || call.sums[2].data;
+  const Index each = sums ? kSums * stride : 0;
+  const Index own = options.gate == Gate::none ? each : (kSums + tile) * stride;
 
-  Scratch scratch(2 * stride + workers * own + groups * each + (call.stats ? 0 : padded(3 * rows)));
+  Scratch scratch;
   Forward remeasure{};
   if (!call.stats) {
     remeasure.options = options, remeasure.rows = rows, remeasure.input = call.kept;
@@ -196,7 +125,7 @@ void run_rows(const Kernels& kernels, Backward call, int threads) {
       kernels.backward(call, first, last, tile, pending + worker * own, partials + group * each);
     }
   });
-  finish(kernels, call.sums, kSums, partials, groups, width, threads);
+  if (sums) finish(kernels, call.sums, kSums, partials, groups, width, threads);
 }
 
 // ---- Samples and groups: each is a call of its own, with its own parameters.
@@ -236,7 +165,7 @@ struct Blocks {
 
 void run_channels(const Kernels& kernels, Forward call, int threads) {
   const Index width = call.options.width;
-  Scratch scratch(2 * padded(width));
+  Scratch scratch;
   convert(kernels, call.weight, call.options.weight_offset, width, scratch);
   convert(kernels, call.bias, 0, width, scratch);
   const Blocks blocks(call);
@@ -251,7 +180,7 @@ void run_channels(const Kernels& kernels, Backward call, int threads) {
   const Blocks blocks(call);
   const Index groups = std::min(blocks.count, kMostGroups);
   const int workers = workers_for(call.samples * call.rows * width, groups, threads);
-  Scratch scratch(padded(width) + (workers + groups) * each);
+  Scratch scratch;
   convert(kernels, call.weight, call.options.weight_offset, width, scratch);
   float* pending = scratch.take(workers * each);
   float* partials = scratch.take(groups * each);
@@ -306,7 +235,7 @@ void run(const Kernels& kernels, Activation call, int threads) {
   const Index groups = each ? groups_for(rows, width) : std::min<Index>(rows, threads);
   const int workers = workers_for(rows * width, groups, threads);
 
-  Scratch scratch(stride + (workers + groups) * each);
+  Scratch scratch;
   prepare(kernels, call.bias, 0, call.options, rows, scratch);
   prepare_output(call.output, rows, width, false);  // a matrix product reads it next
   float* pending = scratch.take(workers * each);

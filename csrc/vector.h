@@ -82,9 +82,13 @@ NORMFUSE_INLINE Vec sum_each(const Vec* rows) {
   } else {
     constexpr int half = count / 2;
     const Vec a = sum_each<half>(rows), b = sum_each<half>(rows + half);
-    const Vec own = shuffle(a, b, [](int i) { return i & half ? i + kLanes : i; });
-    const Vec other = shuffle(a, b, [](int i) { return i & half ? i : i + kLanes; });
-    return own + shuffle(other, other, [](int i) { return i ^ half; });
+    if constexpr (half < 4) {  // neighbours, within each four lanes
+      return shuffle(a, b, [](int i) { return (i & -4) + i % 2 * 2 + i / 2 % 2 * kLanes; }) +
+             shuffle(a, b, [](int i) { return (i & -4) + i % 2 * 2 + i / 2 % 2 * kLanes + 1; });
+    } else {
+      return shuffle(a, b, [](int i) { return i & half ? i + kLanes : i; }) +
+             shuffle(a, b, [](int i) { return (i ^ half) + (i & half ? kLanes : 0); });
+    }
   }
 }
 
@@ -131,6 +135,16 @@ NORMFUSE_INLINE V read(const char* from, int bytes = sizeof(V)) {
   } else if (bytes > 0) {
 #if defined(NORMFUSE_AVX512)
     const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+    std::memcpy(&value, &wide, sizeof(V));
+#elif defined(NORMFUSE_AVX2)
+    // Loading a vector from a buffer that was just filled in pieces would stall.
+    Ints wide =
+        (Ints)_mm256_maskload_epi32((const int*)from, (__m256i)(lane_numbers() < bytes / 4));
+    if (bytes & 2) {
+      std::uint16_t last;
+      std::memcpy(&last, from + bytes - 2, 2);
+      wide |= (lane_numbers() == bytes / 4) & int{last};
+    }
     std::memcpy(&value, &wide, sizeof(V));
 #else
     char buffer[sizeof(V)] = {};

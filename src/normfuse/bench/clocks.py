@@ -1,6 +1,7 @@
 """Timing. Contenders take turns over several rounds, so that drift falls on all of them alike."""
 
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -18,12 +19,12 @@ def wall(
     calls: Calls, device: torch.device, turn: float, own_threads: Collection[str] = ()
 ) -> Rounds:
     """Wall time of back-to-back calls, host overhead included, in turns of `turn` seconds."""
-
     run = functools.partial(_mean_seconds, device)
     counts = {name: int(turn / min(run(call, 1) for _ in range(3))) for name, call in calls.items()}
     rounds: Rounds = {name: [] for name in calls}
-    for _ in range(11 if device.type == "cpu" else 5):  # a CPU's times vary more
-        for name, call in calls.items():
+    for index in range(11 if device.type == "cpu" else 5):  # a CPU's times vary more
+        # In a new order, because whoever follows a peer finds the input in the cache.
+        for name, call in random.Random(index).sample(list(calls.items()), len(calls)):
             idle = _IDLE_SECONDS if name in own_threads else 0
             time.sleep(idle)
             if counts[name] or idle:  # wake its threads and fill the caches
