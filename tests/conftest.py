@@ -1,4 +1,5 @@
 import os
+import shlex
 import sys
 from collections import Counter
 from typing import NamedTuple
@@ -6,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from relocation import Emulated
 
 import normfuse
 from normfuse import backends, dispatch, shaped
@@ -56,6 +58,24 @@ def forget_backends():
     backends._native_or_warn.cache_clear()
     dispatch.forget()
     shaped.forget()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--library", help="another build of the CPU library to test")
+    parser.addoption("--emulator", help="the command that starts emulator_host.cpp with a library")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _other_library(request):
+    path, command = map(request.config.getoption, ("library", "emulator"))
+    with pytest.MonkeyPatch.context() as context:
+        if path or command:
+            import tvm_ffi
+
+            library = Emulated(shlex.split(command)) if command else tvm_ffi.load_module(path)
+            context.setattr(tvm_ffi, "load_module", lambda _: library)
+            forget_backends()
+        yield
 
 
 @pytest.fixture(autouse=True)

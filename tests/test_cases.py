@@ -2,13 +2,21 @@
 
 import dataclasses
 import math
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import EVERY_ISA
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from relocation import Fenced
 
+from normfuse.activation import activate
+from normfuse.backends import cpu
 from normfuse.check.cases import CASES, LAYOUTS, OPERANDS, Case
 from normfuse.check.oracle import excess, excesses
 from normfuse.spec import KERNEL_DTYPES
@@ -122,6 +130,41 @@ def test_random_calls(target, cases):
         assert_accurate(case, target)
 
     check()
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("kernels", EVERY_ISA, indirect=True)
+def test_tensors_beside_an_unmapped_page(kernels, side, monkeypatch):
+    """Every input and output of each kernel call. A stray read or write ends the process."""
+    library = cpu.load()
+    fenced = Fenced(library.module, side)
+    with monkeypatch.context() as context:
+        context.setattr(cpu, "load", lambda: library._replace(module=fenced))
+        for case in CASES:
+            assert_accurate(case, kernels)
+
+        @settings(phases=[Phase.generate], max_examples=100)
+        @given(random_cases() | random_variants())
+        def check(case):
+            assert_accurate(case, kernels)
+            x = kernels.randn(*case.shape, dtype=case.dtype, grad=True)
+            activate(x, kernels.randn(case.shape[-1], grad=True), "gelu", 0.1).backward(x)
+
+        check()
+    assert fenced.calls > 2 * len(CASES)
+
+
+@pytest.mark.parametrize(("side", "offset"), [("start", -1), ("end", 10)])
+def test_the_fence_faults(side, offset):
+    code = f"import ctypes, relocation; t = relocation.beside_a_fence(10, {side!r}); "
+    code += f"print(t.sum(), flush=True); ctypes.string_at(t.data_ptr() + {offset}, 2)"
+    run = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, stdout=subprocess.PIPE
+    )
+    assert run.stdout.startswith(b"tensor(0)") and -run.returncode in (
+        signal.SIGSEGV,
+        signal.SIGBUS,
+    )
 
 
 def test_the_rule_rejects_torchs_large_means():
