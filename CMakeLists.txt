@@ -1,13 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
 project(normfuse LANGUAGES CXX)
 
-set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD 20)  # for apache-tvm-ffi's headers
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # The kernels spell out their fused multiply-adds, so that a row has the same bits on every path.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+
+option(NORMFUSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(NORMFUSE_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_package(Python COMPONENTS Interpreter REQUIRED)
 execute_process(
@@ -18,7 +24,10 @@ find_package(OpenMP)
 
 add_library(normfuse_cpu MODULE csrc/binding.cpp csrc/dispatch.cpp csrc/schedule.cpp)
 set_target_properties(normfuse_cpu PROPERTIES SUFFIX .so)
-target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::header tvm_ffi::shared)
+target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::header)
+if(NOT CMAKE_CROSSCOMPILING)  # the one that was found is this machine's
+  target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::shared)
+endif()
 if(OpenMP_CXX_FOUND)
   target_link_libraries(normfuse_cpu PRIVATE OpenMP::OpenMP_CXX)
 endif()

@@ -1,18 +1,25 @@
 PYTHON ?= python3
-BIN := .venv/bin
+TORCH ?= 2.13.0
+# A wheel to test in place of the checkout.
+WHEEL ?=
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/torch-$(TORCH)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test gpu
+.PHONY: demo test gpu dist sanitize emulate
 
-demo: .venv/installed
+demo: $(READY)
 	$(BIN)/normfuse info
 	$(BIN)/normfuse bench --quick --output results/demo.json
 	$(BIN)/python examples/transformer.py
 
-test: .venv/installed
+test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST)
 
 # Installs and builds nothing: $(PYTHON) must have what docs/gpu.md lists.
 gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -21,7 +28,42 @@ gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 -m gpu --junit-xml results/gpu-tests.xml
 	$(PYTHON) -m normfuse bench --device cuda --output results/cuda.json
 
-.venv/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(wildcard csrc/*)
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt -e ".[hf,bench]"
+dist: $(READY)
+	$(BIN)/python -m build
+
+# The tests of the CPU kernels alone, for the other builds of the library below.
+KERNEL_TESTS := $(addprefix tests/test_,cases.py values.py same_bits.py activation.py) -k cpu-
+# $(call library,NAME,CMAKE_DEFINITIONS) builds $(call built,NAME).
+library = $(BIN)/pip install -q --no-deps --upgrade --target build/$(1)/site . \
+	-C build-dir=build/$(1)/objects $(addprefix -C cmake.define.,$(2))
+built = build/$(1)/site/normfuse/libnormfuse_cpu.so
+
+sanitize: $(READY)
+	$(call library,sanitize,NORMFUSE_SANITIZE=ON) -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys --library $(call built,sanitize) $(KERNEL_TESTS)
+
+# Needs an x86-64 machine with Debian's qemu-user and g++-aarch64-linux-gnu.
+emulate: build/x86_64/host build/aarch64/host
+	$(PYTEST) --emulator "qemu-x86_64 -cpu qemu64 build/x86_64/host $(call built,x86_64)" \
+		$(KERNEL_TESTS)
+	NORMFUSE_CPU_ISA=neon $(PYTEST) $(KERNEL_TESTS)neon --emulator \
+		"qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/host $(call built,aarch64)"
+
+build/aarch64/host: CROSS := CMAKE_SYSTEM_NAME=Linux CMAKE_SYSTEM_PROCESSOR=aarch64
+build/%/host: FFI = build/$*/ffi/tvm_ffi
+build/%/host: tests/emulator_host.cpp $(READY)
+	$(call library,$*,CMAKE_CXX_COMPILER=$*-linux-gnu-g++ $(CROSS))
+	$(BIN)/pip install -q --no-deps --upgrade --target build/$*/ffi --only-binary :all: \
+		--platform manylinux_2_28_$* "apache-tvm-ffi<0.2"
+	$*-linux-gnu-g++ -std=c++20 -O1 $< -o $@ -I$(FFI)/include -L$(FFI)/lib -ltvm_ffi \
+		-Wl,-rpath,$(abspath $(FFI))/lib
+
+# torch's GPU builds bring their own Triton. Beside a CPU build, the tests get the oldest supported.
+$(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),CMakeLists.txt $(wildcard csrc/*))
+	$(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/torch-*
+	$(BIN)/pip install -q torch==$(TORCH) -r requirements-dev.txt $(or $(WHEEL),-e .)[hf,bench]
+	$(BIN)/pip show -q triton || $(BIN)/pip install -q 'triton==3.6.0; sys_platform == "linux"'
+	$(if $(WHEEL),$(BIN)/pip install -q --force-reinstall --no-deps $(WHEEL))
 	touch $@
