@@ -72,6 +72,9 @@ def test_bad_normalized_shapes(norm):
     for shape in ((), None, "4", (4.5,)):
         with pytest.raises(TypeError, match=r"normalized_shape is .*, expected one or more"):
             norm(torch.ones(3, 4), shape)
+    for weight in (torch.ones(4), torch.ones(1)):  # in normalized_shape's place
+        with pytest.raises(TypeError, match="normalized_shape is a tensor of shape"):
+            norm(torch.ones(3, len(weight)), weight)
 
 
 def test_numbers_in_unusual_forms():

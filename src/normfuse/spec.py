@@ -221,14 +221,22 @@ def _one_of(dtypes: tuple[torch.dtype, ...]) -> str:
 
 def _normalized_shape(name: str, given: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     sizes = tuple(given) if isinstance(given, (tuple, list)) else (given,)
-    # jit.trace hands sizes over as tensors.
-    if not sizes or not all(isinstance(n, (int, Integral, torch.SymInt, Tensor)) for n in sizes):
-        raise TypeError(f"{name}: normalized_shape is {given!r}, expected one or more integers")
+    if not sizes or not all(_is_size(size) for size in sizes):
+        found = (
+            f"a tensor of shape {tuple(given.shape)}" if isinstance(given, Tensor) else repr(given)
+        )
+        raise TypeError(f"{name}: normalized_shape is {found}, expected one or more integers")
     if shape[-len(sizes) :] != sizes:
         raise ValueError(
             f"{name}: input has shape {shape}, expected it to end with normalized_shape {sizes}"
         )
     return shape[-len(sizes) :]
+
+
+def _is_size(size: object) -> bool:
+    if isinstance(size, Tensor):  # as jit.trace hands sizes over
+        return size.ndim == 0 and not size.is_floating_point()
+    return isinstance(size, (int, Integral, torch.SymInt))
 
 
 def _broadcast(name: str, input: tuple[int, ...], residual: tuple[int, ...]) -> tuple[int, ...]:
