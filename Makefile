@@ -33,27 +33,29 @@ dist: $(READY)
 
 # The tests of the CPU kernels alone, for the other builds of the library below.
 KERNEL_TESTS := $(addprefix tests/test_,cases.py values.py same_bits.py activation.py) -k cpu-
-# $(call library,NAME,CMAKE_DEFINITIONS) builds $(call built,NAME).
-library = $(BIN)/pip install -q --no-deps --upgrade --target build/$(1)/site . \
-	-C build-dir=build/$(1)/objects $(addprefix -C cmake.define.,$(2))
 built = build/$(1)/site/normfuse/libnormfuse_cpu.so
 
-sanitize: $(READY)
-	$(call library,sanitize,NORMFUSE_SANITIZE=ON) -C install.strip=false
+$(call built,sanitize): DEFINES := NORMFUSE_SANITIZE=ON
+$(call built,x86_64): DEFINES := CMAKE_CXX_COMPILER=x86_64-linux-gnu-g++
+$(call built,aarch64): DEFINES := CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	CMAKE_SYSTEM_NAME=Linux CMAKE_SYSTEM_PROCESSOR=aarch64
+$(call built,%): CMakeLists.txt $(wildcard csrc/*) | $(READY)
+	$(BIN)/pip install -q --no-deps --upgrade --target build/$*/site . -C install.strip=false \
+		-C build-dir=build/$*/objects $(addprefix -C cmake.define.,$(DEFINES))
+
+sanitize: $(call built,sanitize) $(READY)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys --library $(call built,sanitize) $(KERNEL_TESTS)
 
 # Needs an x86-64 machine with Debian's qemu-user and g++-aarch64-linux-gnu.
-emulate: build/x86_64/host build/aarch64/host
+emulate: $(foreach cpu,x86_64 aarch64,build/$(cpu)/host $(call built,$(cpu))) $(READY)
 	$(PYTEST) --emulator "qemu-x86_64 -cpu qemu64 build/x86_64/host $(call built,x86_64)" \
 		$(KERNEL_TESTS)
 	NORMFUSE_CPU_ISA=neon $(PYTEST) $(KERNEL_TESTS)neon --emulator \
 		"qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/host $(call built,aarch64)"
 
-build/aarch64/host: CROSS := CMAKE_SYSTEM_NAME=Linux CMAKE_SYSTEM_PROCESSOR=aarch64
 build/%/host: FFI = build/$*/ffi/tvm_ffi
-build/%/host: tests/emulator_host.cpp $(READY)
-	$(call library,$*,CMAKE_CXX_COMPILER=$*-linux-gnu-g++ $(CROSS))
+build/%/host: tests/emulator_host.cpp | $(READY)
 	$(BIN)/pip install -q --no-deps --upgrade --target build/$*/ffi --only-binary :all: \
 		--platform manylinux_2_28_$* "apache-tvm-ffi<0.2"
 	$*-linux-gnu-g++ -std=c++20 -O1 $< -o $@ -I$(FFI)/include -L$(FFI)/lib -ltvm_ffi \

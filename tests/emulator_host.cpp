@@ -7,6 +7,7 @@
 // file.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 #include <unistd.h>
 
@@ -43,19 +44,19 @@ ffi::Any evaluate(const ffi::Module& library, std::istringstream words, void* me
   words >> name;
   ffi::Any result = library->GetFunction(name).value();
   std::deque<Tensor> tensors;
-  std::vector<ffi::Any> arguments;
+  std::deque<ffi::Any> scalars;
+  std::vector<ffi::AnyView> arguments;
   while (words >> type) {
     if (type == "call") {
-      const std::vector<ffi::AnyView> views(arguments.begin(), arguments.end());
       const auto function = result.cast<ffi::Function>();
       result = nullptr;
-      function.CallPacked(views.data(), views.size(), &result);
+      function.CallPacked(arguments.data(), arguments.size(), &result);
       arguments.clear();
     } else if (type == "Tensor") {
       arguments.push_back(&tensors.emplace_back(words, memory).view);
     } else {
       words >> value;
-      arguments.push_back(scalar(type, value));
+      arguments.push_back(scalars.emplace_back(scalar(type, value)));
     }
   }
   return result;
