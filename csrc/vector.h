@@ -12,8 +12,12 @@
 #include <arm_neon.h>
 #endif
 
-#define NORMFUSE_INLINE inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__)  // checks in every inlined copy are very slow to compile
+#define NORMFUSE_LAMBDA
+#else
 #define NORMFUSE_LAMBDA __attribute__((always_inline))
+#endif
+#define NORMFUSE_INLINE inline NORMFUSE_LAMBDA
 #define NORMFUSE_PASS __attribute__((noinline))  // so that its loop has all the registers
 
 namespace normfuse::NORMFUSE_ISA {
@@ -229,7 +233,8 @@ NORMFUSE_INLINE Halves to_float16(Vec x) {
   return (Halves)vcvt_f16_f32(x);
 #else
   const Ints size = (Ints)x & 0x7FFFFFFF;
-  const Ints normal = (size - ((127 - 15) << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+  const Bits odd = ((Bits)x >> 13) & 1;  // unsigned, because a NaN's sum would overflow
+  const Ints normal = (Ints)(((Bits)size - ((127 - 15) << 23) + 0xFFF + odd) >> 13);
   // Floats near 0.5 are spaced as float16's subnormals are, so the addition does the rounding.
   const Ints subnormal = (Ints)((Vec)size + 0.5f) - (Ints)splat(0.5f);
   Ints narrow = size < (127 - 14) << 23 ? subnormal : normal;
