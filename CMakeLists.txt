@@ -11,7 +11,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 option(NORMFUSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 if(NORMFUSE_SANITIZE)
-  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
