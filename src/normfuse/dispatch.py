@@ -16,7 +16,14 @@ from normfuse.autograd import fused_norm
 from normfuse.backends import forced
 from normfuse.backends.plan import MISFITS, Plan
 from normfuse.spec import KERNEL_DTYPES, OPERAND_NAMES, Operands, Request, Spec, resolve
-from normfuse.torch_private import any_autocast, has_storage, observed, recorded, transformed
+from normfuse.torch_private import (
+    any_autocast,
+    constant_under_compile,
+    has_storage,
+    observed,
+    recorded,
+    transformed,
+)
 
 # Validating a call takes longer than normalising a row. So a call that went straight to a kernel
 # is remembered by its options and types. Shapes, devices and storage are left to the plan, which
@@ -177,10 +184,16 @@ def watcher_of(tensors: list[Tensor]) -> str | None:
         if type(tensor) is not Tensor and type(tensor) is not Parameter:
             return "an operand is a tensor subclass"
     if is_dynamo_compiling():
-        watched: bool | int = torch.compiler.is_exporting() or transformed()
+        watched: bool | int = _exporting() or transformed()
     else:
         watched = observed() or not all(map(has_storage, tensors))
     return "it runs under a tracer, a mode or a function transform" if watched else None
+
+
+@constant_under_compile
+def _exporting() -> bool:
+    """Asked outside the trace, because inside one torch 2.11 says True under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def uncovered(spec: Spec, operands: Operands) -> str | None:

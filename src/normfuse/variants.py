@@ -164,7 +164,8 @@ def _adaptive(request: Request, operands: Any, sigmoid: bool) -> Route:
 
     # The dimensions along which they vary, and the others, must each lie together to be flattened.
     sizes = list(zip(varies, input.shape, strict=False))
-    runs = [flag for flag, _ in itertools.groupby(flag for flag, size in sizes if size != 1)]
+    flags = [flag for flag, size in sizes if size != 1]  # torch 2.11 cannot trace a generator here
+    runs = [flag for flag, _ in itertools.groupby(flags)]
     if False not in runs or len(runs) > 2:
         spec = spec._replace(gate="sigmoid" if sigmoid else "one_plus", residual_dtype=scale.dtype)
         return Route(spec, spread=input.shape)
