@@ -1,6 +1,7 @@
 """Whatever torch's own function can be put through."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -104,6 +105,25 @@ def test_compiled_dropout_out_and_forced_backends(native):
     with normfuse.use_backend("reference"):
         twice(x, out)
     assert native.calls["forward"] == 3
+
+
+def test_compiled_code_follows_each_threads_back_end(calls):
+    compiled = torch.compile(lambda x: layer_norm(x, 8), fullgraph=True, backend="eager")
+
+    def launches():
+        calls.clear()
+        compiled(torch.randn(3, 8))
+        return calls["forward"]
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+
+        def forcing():
+            before = launches()
+            with normfuse.use_backend("reference"):
+                during = launches(), second.submit(launches).result(), launches()
+            return before, *during, launches()
+
+        assert first.submit(forcing).result() == (1, 0, 1, 0, 1)
 
 
 def test_compile_around_function_transforms(native):

@@ -18,7 +18,9 @@ NATIVE = {"cpu": "cpu", "cuda": "triton"}  # by device type; ROCm devices are "c
 
 
 class _Forced(threading.local):
-    name: str | None = None
+    def __init__(self) -> None:
+        # Not a class attribute: torch.compile would guard on that, and miss each thread's changes.
+        self.name: str | None = None
 
 
 forced = _Forced()
