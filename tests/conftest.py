@@ -1,6 +1,7 @@
 import os
 import shlex
 import sys
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
@@ -101,6 +102,16 @@ def _quicker_interpreter():
     with pytest.MonkeyPatch.context() as context:
         context.setattr(interpreter, "_patch_lang", patch_once)
         yield
+
+
+@pytest.fixture
+def jit():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit")
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+        yield torch.jit
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def x():
     return torch.randn(5, 8)
 
 
-@pytest.mark.parametrize(
+modules = pytest.mark.parametrize(
     ("name", "arguments"),
     [
         ("LayerNorm", {"normalized_shape": 8}),
@@ -63,7 +63,9 @@ def x():
         ("RMSNorm", {"normalized_shape": (5, 8), "eps": 0.1, "elementwise_affine": False}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+
+
+@modules
 def test_modules_are_torchs(name, arguments, x, calls):
     theirs, ours = getattr(nn, name)(**arguments), getattr(normfuse, name)(**arguments)
     for parameter in theirs.parameters():
@@ -72,8 +74,15 @@ def test_modules_are_torchs(name, arguments, x, calls):
     assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
     assert_close(ours(x), theirs(x))
     assert_close(pickle.loads(pickle.dumps(ours))(x), theirs(x))
-    assert_close(torch.jit.script(ours)(x), theirs(x))
     assert calls["forward"] == 2
+
+
+@modules
+def test_scripted_modules(name, arguments, x, jit):
+    module = getattr(normfuse, name)(**arguments)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    assert_close(jit.script(module)(x), module(x))
 
 
 def test_outputs_and_gradients(model, x, native):
@@ -228,7 +237,12 @@ def test_something_that_is_no_model(function):
         function({})
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_torchscript_takes_an_accelerated_model(model, x, calls, jit):
+    expected = model(x)
+    assert_close(jit.script(accelerate(model))(x), expected)
+    assert not calls
+
+
 def test_compilers_take_an_accelerated_model(model, x, calls):
     expected = model(x)
     accelerate(model)
@@ -236,7 +250,6 @@ def test_compilers_take_an_accelerated_model(model, x, calls):
         torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")(x), expected
     )
     assert_close(torch.export.export(model, (x + 1,)).module()(x), expected)
-    assert_close(torch.jit.script(model)(x), expected)
     assert_close(torch.func.vmap(model)(x), expected)
     assert not calls  # each of them sees the original forward
     assert_close(torch.fx.symbolic_trace(model)(x), expected)

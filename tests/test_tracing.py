@@ -171,7 +171,6 @@ def _export(strict):
 TRACERS = {
     "export": _export(False),
     "strict export": _export(True),
-    "jit.trace": torch.jit.trace,
     "make_fx": lambda module, x: make_fx(module)(x),
     "make_fx before dispatch": lambda module, x: make_fx(module, pre_dispatch=True)(x),
     "fx": lambda module, x: torch.fx.symbolic_trace(module),
@@ -179,12 +178,12 @@ TRACERS = {
 
 
 @pairs
-@pytest.mark.parametrize("tracer", TRACERS)
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
-def test_traces_hold_no_constants(ours, torchs, tracer):
+@pytest.mark.parametrize("tracer", [*TRACERS, "jit.trace"])
+def test_traces_hold_no_constants(ours, torchs, tracer, request):
+    trace = TRACERS.get(tracer) or request.getfixturevalue("jit").trace
     module, example, x = Norm(ours), torch.randn(5, 24), torch.randn(7, 24)
     module(example)  # so that a remembered plan is there to be misused
-    close(TRACERS[tracer](module, example)(x), torchs(x, module.weight))
+    close(trace(module, example)(x), torchs(x, module.weight))
 
 
 @pairs

@@ -92,7 +92,6 @@ def test_constant_rows_overflow_and_nan(kernels):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_the_modules_keep_the_memory_format(native, name, layout):
     ours, theirs = getattr(normfuse, f"{name}2d")(32), getattr(nn, name)(32)
     nn.init.normal_(theirs.weight)
@@ -103,7 +102,14 @@ def test_the_modules_keep_the_memory_format(native, name, layout):
     assert y.stride() == torch.autograd.grad(y, x, y)[0].stride() == x.stride()
     with torch.no_grad():
         assert allocated(lambda: ours(x), native.device) == pytest.approx(2, abs=0.02)
-    assert_close(torch.jit.script(ours)(x), expected)
+
+
+@pytest.mark.parametrize("name", ["LayerNorm2d", "RMSNorm2d"])
+def test_scripted_modules(name, jit):
+    module, x = getattr(normfuse, name)(8), torch.randn(2, 8, 3, 5)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    assert_close(jit.script(module)(x), module(x))
 
 
 @forms
