@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import runpy
 import sys
@@ -97,6 +98,17 @@ def test_bench_names_a_missing_peer(tmp_path, monkeypatch):
     cell = ("--op", "rms_norm", "--dtype", "float16", "--shape", "4x32")
     output = normfuse("bench", "--quick", *cell, "--output", tmp_path / "r.json")
     assert "skipped onnxruntime: onnxruntime not installed" in output
+
+
+def die(*_):
+    os._exit(9)
+
+
+def test_bench_says_when_a_worker_dies(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "prepare", die)
+    cell = ("--op", "rms_norm", "--dtype", "float16", "--shape", "4x32")
+    output = normfuse("bench", *cell, "--output", tmp_path / "r.json", status=1)
+    assert "a worker process died" in output and not (tmp_path / "r.json").exists()
 
 
 def test_bench_times_no_wrong_result(monkeypatch):

@@ -1,6 +1,7 @@
 """`normfuse bench`."""
 
 import re
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Annotated
 
@@ -97,6 +98,8 @@ def bench(
                     bar.update(tasks[phase], advance=1, refresh=True)
 
                 run(results, cells, target, peers, warm_allocator, advance)
+    except BrokenProcessPool:
+        fail("a worker process died, most likely out of memory: choose fewer or smaller cells")
     finally:
         if results.measurements or results.races:  # an interrupted run keeps what it measured
             results.save(path)
