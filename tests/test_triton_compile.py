@@ -5,12 +5,12 @@ import os
 import subprocess
 import sys
 from collections import deque
-from importlib.metadata import version
 from itertools import cycle
 from pathlib import Path
 
 import pytest
 
+from normfuse import machine
 from normfuse.bench.grids import DTYPES, GPU_WIDTHS, OPERATIONS
 from normfuse.check.cases import CASES
 
@@ -21,8 +21,9 @@ SHARED_MEMORY = {
     "sm_100": 232448,
     "gfx942": 65536,
 }
+TRITON = machine.versions().get("triton", "3.6.0")  # an unknown release gets no allowance
 # The tiles were chosen with Triton 3.6. Later compilers spill a few bytes in this one cell.
-SPILLS = {} if version("triton").startswith("3.6.") else {"dropout:float32:32768": 24}
+SPILLS = {} if TRITON.startswith("3.6.") else {"dropout:float32:32768": 24}
 
 
 def reports_for(target, cells):

@@ -236,7 +236,11 @@ def _normalized_shape(name: str, given: Any, shape: tuple[int, ...]) -> tuple[in
 def _is_size(size: object) -> bool:
     if isinstance(size, Tensor):  # as jit.trace hands sizes over
         return size.ndim == 0 and not size.is_floating_point()
-    return isinstance(size, (int, Integral, torch.SymInt))
+    return is_integer(size)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, Integral, torch.SymInt))
 
 
 def _broadcast(name: str, input: tuple[int, ...], residual: tuple[int, ...]) -> tuple[int, ...]:

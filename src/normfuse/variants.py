@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.fx import Proxy
 
 from normfuse import dispatch, shaped
 from normfuse.shaped import Route
-from normfuse.spec import Request, Spec, check_tensor, resolve
+from normfuse.spec import Request, Spec, check_tensor, is_integer, resolve
 
 
 def channel_layer_norm(
@@ -123,7 +122,7 @@ def _adaptive_norm(
 def _channels(request: Request, operands: Any, dim: int) -> Route:
     input, _, weight, bias = operands
     name, rank = request.name, check_tensor(request.name, "input", input, input).ndim
-    if not _is_integer(dim):
+    if not is_integer(dim):
         raise TypeError(f"{name}: dim is {dim!r}, expected an integer")
     if not -rank <= dim < rank:
         raise ValueError(f"{name}: dim is {dim}, expected a dimension of {tuple(input.shape)}")
@@ -139,7 +138,7 @@ def _gated(request: Request, operands: Any, kind: str, size: Any) -> Route:
         raise ValueError(
             f"{name}: gate has shape {tuple(gate.shape)}, expected input's {tuple(input.shape)}"
         )
-    if size is not None and not _is_integer(size):
+    if size is not None and not is_integer(size):
         raise TypeError(f"{name}: group_size is {size!r}, expected an integer or None")
     spec = spec._replace(gate=kind, residual_dtype=gate.dtype)
     if size is None or size == spec.width:
@@ -200,10 +199,6 @@ def _spec(request: Request, input: Tensor, weight: Tensor | None, bias: Tensor |
         raise ValueError(f"{request.name}: input has shape (), expected at least one dimension")
     request = request._replace(normalized_shape=input.shape[-1])
     return resolve(request, input, None, None, weight, bias, None)[0]
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, (int, Integral, torch.SymInt))
 
 
 def _count(sizes: Any) -> Any:
