@@ -1,10 +1,10 @@
 import os
 import shlex
-import sys
 import warnings
 from collections import Counter
 from typing import NamedTuple
 
+import interpreter
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -18,6 +18,7 @@ from normfuse.backends import cpu
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.quicken()  # on import, so that the distributed tests' ranks get it too
 
 settings.register_profile(
     "seeded",
@@ -82,26 +83,6 @@ def _other_library(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _quicker_interpreter():
-    """It patches triton.language anew for each nested call, which takes most of its time."""
-    from triton.runtime import interpreter
-
-    patch, patched = interpreter._patch_lang, set()
-
-    def patch_once(function):
-        if sys._getframe(1).f_locals["self"].__class__ is interpreter.GridExecutor:
-            patched.clear()
-        elif function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    with pytest.MonkeyPatch.context() as context:
-        context.setattr(interpreter, "_patch_lang", patch_once)
-        yield
 
 
 @pytest.fixture
