@@ -1,0 +1,79 @@
+"""What each release stored still opens with the same values, and its calls are still accepted."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from released.make import MODULES, step, surface
+from torch.testing import assert_close
+from typer.testing import CliRunner
+
+import normfuse
+from normfuse.__main__ import app
+
+RELEASES = [path.parent for path in Path(__file__).with_name("released").glob("*/surface.json")]
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def assert_same_values(module, name, release):
+    x, values = torch.load(release / "values.pt")
+    assert_close(step(module, x), values[name], rtol=1e-4, atol=1e-4)
+
+
+def test_pickled_modules_and_graphs_run_on_the_kernels(release, calls):
+    for name, module in torch.load(release / "modules.pt", weights_only=False).items():
+        calls.clear()
+        assert_same_values(module, name, release)
+        assert calls["forward"] == calls["backward"] == {"fx": 9, "accelerated": 6}.get(name, 1)
+
+
+def test_pickles_open_in_a_fresh_process(release):
+    code = "import sys, torch; print(len(torch.load(sys.argv[1], weights_only=False)))"
+    command = [sys.executable, "-c", code, release / "modules.pt"]
+    assert int(subprocess.check_output(command, cwd=Path(__file__).parent)) >= 18
+
+
+def test_a_pickled_model_is_accelerated_and_can_be_restored(release, at_any_size, calls):
+    model = torch.load(release / "modules.pt", weights_only=False)["accelerated"]
+    stored = torch.load(release / "report.pt", weights_only=False)
+    fused, still = ({e[:2] for e in each if e.applied} for each in (stored, normfuse.report(model)))
+    assert len(fused) > 10 and fused <= still and "fused" in str(stored)
+    assert_same_values(model, "accelerated", release)
+    assert calls["activation"] > 0
+    calls.clear()
+    assert_same_values(normfuse.restore(model), "accelerated", release)
+    assert not calls
+
+
+def test_state_dicts(release):
+    states = torch.load(release / "states.pt")
+    for name in states.keys() - {"fx"}:
+        module = MODULES[name]().eval()
+        module.load_state_dict(states[name])
+        assert_same_values(module, name, release)
+
+
+@pytest.mark.parametrize("name", ["norms", "adapters"])
+def test_benchmark_results_show_every_figure(release, name):
+    shown = CliRunner().invoke(app, ["bench", "--load", str(release / f"{name}.json")]).output
+    now, then = (
+        set(re.findall(r"\d[\d.]*", text))
+        for text in (shown, (release / f"{name}.txt").read_text())
+    )
+    assert len(then) > 10 and then <= now
+
+
+def test_released_calls_are_still_accepted(release):
+    """Old parameters keep their places, kinds and defaults. New ones are optional."""
+    today = surface()
+    for name, old in json.loads((release / "surface.json").read_text()).items():
+        new = today[name]
+        positional = [each for each in old if each[1] in ("POSITIONAL_OR_KEYWORD", "argument")]
+        assert new[: len(positional)] == positional, name
+        assert [each for each in old if each not in new] == [], name
+        required = [each for each in new if each[2] == "_empty" and "VAR_" not in each[1]]
+        assert [each for each in required if each not in old] == [], name
