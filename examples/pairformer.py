@@ -15,10 +15,10 @@ from rich import print
 from torch import nn
 
 import normfuse
-from normfuse.bench import clocks
-from normfuse.bench.memory import SavedBytes
-from normfuse.bench.present import race_table
-from normfuse.bench.results import Race
+from normfuse.tools.bench import clocks
+from normfuse.tools.bench.memory import SavedBytes
+from normfuse.tools.bench.present import race_table
+from normfuse.tools.bench.results import Race
 
 PAIR, SINGLE = 128, 384
 

@@ -4,8 +4,8 @@ import torch
 from rich import print
 from torch import nn
 
-from normfuse.bench.models import Work, compare
-from normfuse.bench.present import race_table
+from normfuse.tools.bench.models import Work, compare
+from normfuse.tools.bench.present import race_table
 
 WIDTH, HEADS, LAYERS = 128, 4, 4
 

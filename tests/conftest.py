@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from relocation import Emulated
+from thresholds import at_any_size  # noqa: F401
 
 import normfuse
 from normfuse import backends, dispatch, shaped
-from normfuse.accelerate import fusions
 from normfuse.backends import cpu
 
 HAS_GPU = torch.cuda.is_available()
@@ -134,18 +134,6 @@ def calls(monkeypatch, fresh_backends):
         launch = getattr(TritonPlan, f"launch_{name}")
         monkeypatch.setattr(TritonPlan, f"launch_{name}", counted(name, launch))
     return counts
-
-
-@pytest.fixture
-def at_any_size(monkeypatch):
-    """Fuse inputs that are too small for it to pay."""
-
-    def pays(x, width, function, dropout_p):
-        return function not in ("identity", "relu") or dropout_p > 0
-
-    monkeypatch.setattr(fusions, "activation_pays", pays)
-    monkeypatch.setattr(fusions, "_FEWEST_IN_TRAINING", 0)
-    monkeypatch.setattr(fusions, "_FEWEST_IN_EVAL", 0)
 
 
 def _forced(request, monkeypatch, calls):

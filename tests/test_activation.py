@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from normfuse import dropout
-from normfuse.activation import activate, linear
-from normfuse.bench.memory import SavedBytes
-from normfuse.check.oracle import excess
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops import dropout
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime.activation import activate, linear
+from normfuse.tools.bench.memory import SavedBytes
+from normfuse.tools.check.oracle import excess
 
 EXACT = {
     "identity": lambda z: z,

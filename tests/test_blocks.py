@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from normfuse import accelerate, report, verify
-from normfuse.bench.memory import SavedBytes
+from normfuse.tools.bench.memory import SavedBytes
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 

@@ -15,11 +15,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from relocation import Fenced
 
-from normfuse.activation import activate
 from normfuse.backends import cpu
-from normfuse.check.cases import CASES, LAYOUTS, OPERANDS, Case
-from normfuse.check.oracle import excess, excesses
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime.activation import activate
+from normfuse.tools.check.cases import CASES, LAYOUTS, OPERANDS, Case
+from normfuse.tools.check.oracle import excess, excesses
 
 
 def assert_accurate(case, target):

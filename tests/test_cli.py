@@ -15,10 +15,10 @@ from typer.testing import CliRunner
 
 from normfuse import functional
 from normfuse.backends import cpu
-from normfuse.bench import clocks, grids, models, peers, worker, workloads
-from normfuse.bench.results import Measurement, Results
-from normfuse.check.cases import CASES
-from normfuse.cli import app, bench, check
+from normfuse.tools.bench import clocks, grids, models, peers, worker, workloads
+from normfuse.tools.bench.results import Measurement, Results
+from normfuse.tools.check.cases import CASES
+from normfuse.tools.cli import app, bench, check
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

@@ -13,12 +13,12 @@ from torch.testing import assert_close
 
 import normfuse
 from normfuse import report
-from normfuse.bench.memory import SavedBytes
 from normfuse.compat import antmmf, apex, open_lm
 from normfuse.compat.colossalai import LayerNorm1D
 from normfuse.compat.ixformer import residual_bias_ln
 from normfuse.compat.protenix import FusedLayerNorm, FusedLayerNormAffineFunction
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.tools.bench.memory import SavedBytes
 
 F32, BF16 = torch.float32, torch.bfloat16
 dtypes = pytest.mark.parametrize("dtype", [*KERNEL_DTYPES, torch.float64], ids=str)

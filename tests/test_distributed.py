@@ -25,11 +25,11 @@ import normfuse
 from normfuse import accelerate, distributed, report
 from normfuse.accelerate import fusions
 from normfuse.backends import cpu
-from normfuse.bench.sharded import collectives
-from normfuse.check.cases import CASES, OPERANDS, Case
-from normfuse.check.oracle import excesses
 from normfuse.compat.colossalai import LayerNorm1D
 from normfuse.distributed import sequence_parallel, width_sharded
+from normfuse.tools.bench.sharded import collectives
+from normfuse.tools.check.cases import CASES, OPERANDS, Case
+from normfuse.tools.check.oracle import excesses
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from normfuse import add_layer_norm, add_rms_norm, dropout
+from normfuse import add_layer_norm, add_rms_norm
+from normfuse.ops import dropout
 
 
 def factors(target, p, shape=(40, 200)):

@@ -6,7 +6,7 @@ from conftest import GPU
 from torch.testing import assert_close
 
 from normfuse import add_layer_norm, add_rms_norm, layer_norm
-from normfuse.check.cases import Case
+from normfuse.tools.check.cases import Case
 
 pytestmark = GPU
 

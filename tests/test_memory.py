@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import normfuse
 from normfuse import add_layer_norm, add_rms_norm, layer_norm
-from normfuse.check.cases import LAYOUTS, Case
+from normfuse.tools.check.cases import LAYOUTS, Case
 
 ROWS, WIDTH = 256, 512
 SIZE = ROWS * WIDTH * 2

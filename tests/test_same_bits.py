@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import normfuse
-from normfuse.check.cases import LAYOUTS, Case
+from normfuse.tools.check.cases import LAYOUTS, Case
 
 FORMS = [("layer_norm", {}), ("add_rms_norm", {"return_sum": True}), ("add_layer_norm", {})]
 forms = pytest.mark.parametrize(("function", "options"), FORMS, ids=[name for name, _ in FORMS])

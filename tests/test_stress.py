@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import normfuse
 from normfuse import dispatch
-from normfuse.check.cases import Case
+from normfuse.tools.check.cases import Case
 
 CPU = torch.device("cpu")
 LIBC = ctypes.CDLL(None)

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import normfuse
 from normfuse import add_layer_norm, add_rms_norm, layer_norm, operators, rms_norm
-from normfuse.check.cases import OPERANDS, Case
-from normfuse.check.oracle import excesses
-from normfuse.spec import Request, resolve
+from normfuse.ops.declaration import Request, resolve
+from normfuse.tools.check.cases import OPERANDS, Case
+from normfuse.tools.check.oracle import excesses
 
 # (ours, torch's), each of (x, weight).
 PAIRS = {

@@ -15,7 +15,7 @@ from transformers.models.bert import modeling_bert
 
 from normfuse import accelerate, report, restore, verify
 from normfuse.accelerate import hf_attention
-from normfuse.attention import Packing
+from normfuse.accelerate.attention import Packing
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 

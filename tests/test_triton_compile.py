@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from normfuse import machine
-from normfuse.bench.grids import DTYPES, GPU_WIDTHS, OPERATIONS
-from normfuse.check.cases import CASES
+from normfuse.tools import machine
+from normfuse.tools.bench.grids import DTYPES, GPU_WIDTHS, OPERATIONS
+from normfuse.tools.check.cases import CASES
 
 SHARED_MEMORY = {
     "sm_80": 166912,

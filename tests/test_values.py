@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from normfuse import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops.declaration import KERNEL_DTYPES
 
 HALVES = [torch.bfloat16, torch.float16]
 

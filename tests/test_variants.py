@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import normfuse
 from normfuse import adaptive_layer_norm, channel_layer_norm, gated_rms_norm, layer_norm
-from normfuse.bench.memory import SavedBytes
-from normfuse.check.cases import Case
+from normfuse.tools.bench.memory import SavedBytes
+from normfuse.tools.check.cases import Case
 
 SHAPE = (4, 256, 128)  # as many elements as test_memory counts in
 FORMS = {

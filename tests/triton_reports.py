@@ -22,16 +22,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import normfuse
-from normfuse import backends, dispatch, dropout
-from normfuse.activation import activate
+from normfuse import backends, dispatch
 from normfuse.backends.triton import tiles
 from normfuse.backends.triton.launcher import Launcher
 from normfuse.backends.triton.tuning import Gpu
-from normfuse.bench.grids import Cell
-from normfuse.check.cases import CASES
 from normfuse.dispatch import validated
 from normfuse.distributed.width import norm as sharded_norm
-from normfuse.spec import ACTIVATIONS
+from normfuse.ops import dropout
+from normfuse.ops.declaration import ACTIVATIONS
+from normfuse.runtime.activation import activate
+from normfuse.tools.bench.grids import Cell
+from normfuse.tools.check.cases import CASES
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Gpu(108, 32, True, 167936)),

@@ -1,4 +1,4 @@
-from normfuse.cli import app
+from normfuse.tools.cli import app
 
 if __name__ == "__main__":
     app(prog_name="normfuse")

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from normfuse import reference
 from normfuse.backends.plan import Plan, keeps_n
-from normfuse.spec import Spec
-from normfuse.torch_private import direct_apply, has_storage, observed
+from normfuse.ops.declaration import Spec
+from normfuse.runtime.private.calls import direct_apply, has_storage, observed
 
 
 class FusedNorm(torch.autograd.Function):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from normfuse import layout
-from normfuse.spec import OPERAND_NAMES, Operands
+from normfuse.ops.declaration import OPERAND_NAMES, Operands
 
 
 def check(name: str, out: Tensor, operands: Operands) -> None:

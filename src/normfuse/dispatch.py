@@ -11,12 +11,13 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from normfuse import backends, destination, dropout, from_output, operators, reference, shortcut
+from normfuse import backends, destination, from_output, operators, reference, shortcut
 from normfuse.autograd import fused_norm
 from normfuse.backends import forced
 from normfuse.backends.plan import MISFITS, Plan
-from normfuse.spec import KERNEL_DTYPES, OPERAND_NAMES, Operands, Request, Spec, resolve
-from normfuse.torch_private import (
+from normfuse.ops import dropout
+from normfuse.ops.declaration import KERNEL_DTYPES, OPERAND_NAMES, Operands, Request, Spec, resolve
+from normfuse.runtime.private.calls import (
     any_autocast,
     constant_under_compile,
     has_storage,

@@ -17,8 +17,8 @@ from normfuse import backends, reference
 from normfuse.autograd import fused_norm, readable
 from normfuse.backends.plan import Plan, stats_planes
 from normfuse.layout import as_rows
-from normfuse.spec import Operands, Spec
-from normfuse.torch_private import direct_apply, observed
+from normfuse.ops.declaration import Operands, Spec
+from normfuse.runtime.private.calls import direct_apply, observed
 
 _LARGEST_BIAS = {4: 1024, 2: 16}  # in gains, by the bytes of y's type
 _SMALLEST_GAIN = 16  # in the smallest normal numbers of y's type

@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from normfuse import shortcut
 from normfuse.dispatch import norm
-from normfuse.spec import Request
+from normfuse.ops.declaration import Request
 
 
 def layer_norm(

@@ -12,7 +12,7 @@ from torch import Tensor
 from normfuse import backends
 from normfuse.autograd import differentiable_backward
 from normfuse.backends.plan import keeps_n, stats_planes
-from normfuse.spec import Spec
+from normfuse.ops.declaration import Spec
 
 _SCHEMA_TYPES = {
     bool: "bool",

@@ -17,8 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse import dropout
-from normfuse.spec import ActivationSpec, Spec
+from normfuse.ops import dropout
+from normfuse.ops.declaration import ActivationSpec, Spec
 
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "silu_first": F.silu,

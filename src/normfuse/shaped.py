@@ -11,8 +11,8 @@ from normfuse import backends, dispatch, reference
 from normfuse.autograd import readable
 from normfuse.backends.plan import MISFITS, Plan, stats_planes
 from normfuse.layout import as_rows
-from normfuse.spec import Request, Spec
-from normfuse.torch_private import any_autocast, direct_apply, observed
+from normfuse.ops.declaration import Request, Spec
+from normfuse.runtime.private.calls import any_autocast, direct_apply, observed
 
 _MOST_ROUTES = 4096
 _MOST_SAMPLES_ON_GPU = 65535  # the limit of a grid's second axis

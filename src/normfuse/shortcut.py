@@ -17,8 +17,8 @@ from normfuse.autograd import readable
 from normfuse.backends import forced, forcing
 from normfuse.backends.cpu import CpuPlan
 from normfuse.backends.plan import MISFITS, Plan
-from normfuse.spec import KERNEL_DTYPES, torch_out_dtype
-from normfuse.torch_private import direct_apply, observed
+from normfuse.ops.declaration import KERNEL_DTYPES, torch_out_dtype
+from normfuse.runtime.private.calls import direct_apply, observed
 
 _plans: dict[torch.dtype, dict[object, CpuPlan]] = {dtype: {} for dtype in KERNEL_DTYPES}
 _PLAIN = frozenset((Tensor, Parameter))

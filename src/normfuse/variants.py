@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from normfuse import dispatch, shaped
+from normfuse.ops.declaration import Request, Spec, check_tensor, is_integer, resolve
 from normfuse.shaped import Route
-from normfuse.spec import Request, Spec, check_tensor, is_integer, resolve
 
 
 def channel_layer_norm(

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse import activation
 from normfuse.accelerate import fusions, roles, swap, tracing
 from normfuse.accelerate.probing import Memo
 from normfuse.accelerate.swap import Finding, served
 from normfuse.accelerate.tracing import Step
-from normfuse.torch_private import attribute, child_names
+from normfuse.runtime import activation
+from normfuse.runtime.private.modules import attribute, child_names
 
 _LETTERS = {"linear": "L", "dropout": "D", "add": "A", "norm": "N", "gelu": "G", "gelu_tanh": "G"}
 _PATTERNS = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from normfuse.accelerate import probing
 from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Spy, distance, noise
 from normfuse.functional import layer_norm, rms_norm
-from normfuse.spec import KERNEL_DTYPES, Request
+from normfuse.ops.declaration import KERNEL_DTYPES, Request
 from normfuse.variants import channel_norm, gated_norm
 
 _RESHAPES = frozenset("view reshape view_as reshape_as flatten unflatten contiguous".split())

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normfuse import activation
 from normfuse.accelerate import roles
 from normfuse.accelerate.swap import served
-from normfuse.activation import activate
 from normfuse.functional import add_layer_norm, add_rms_norm
+from normfuse.runtime import activation
+from normfuse.runtime.activation import activate
 
 # Below these numbers of elements, Python costs more than fusing saves. A block's input is measured
 # against the first two, and an activation's against the others. The GPU's is an estimate.

@@ -16,11 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse import attention
-from normfuse.accelerate import probing, swap
+from normfuse.accelerate import attention, probing, swap
 from normfuse.accelerate.probing import ARITHMETIC, Audit, distance, noise
 from normfuse.accelerate.swap import Finding, served
-from normfuse.torch_private import UnobservingMode
+from normfuse.runtime.private.calls import UnobservingMode
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _EAGER_PARAMETERS = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout"}

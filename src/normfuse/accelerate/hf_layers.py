@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.accelerate import hf_attention, probing, swap
+from normfuse.accelerate.attention import Packing
 from normfuse.accelerate.hf_attention import KEYWORD, Errand
 from normfuse.accelerate.probing import Declined, distance, noise
 from normfuse.accelerate.swap import Finding, served
-from normfuse.attention import Packing
-from normfuse.torch_private import hooks_of, unhooked_copy
+from normfuse.runtime.private.modules import hooks_of, unhooked_copy
 
 ZEROS_ONLY = "zeros"  # in place of "unpad": stock's work, with the same zeros for padding
 _MOST_PARAMETERS = 1 << 26

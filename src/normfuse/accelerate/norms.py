@@ -16,8 +16,9 @@ from normfuse.accelerate.formulas import Call, Formula
 from normfuse.accelerate.probing import Memo
 from normfuse.accelerate.swap import Finding, served
 from normfuse.functional import layer_norm, rms_norm
-from normfuse.spec import KERNEL_DTYPES
-from normfuse.torch_private import any_autocast, attribute
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime.private.calls import any_autocast
+from normfuse.runtime.private.modules import attribute
 
 _KINDS = {True: "layer_norm", False: "rms_norm"}
 _TORCH = {nn.LayerNorm.forward: True, nn.RMSNorm.forward: False}

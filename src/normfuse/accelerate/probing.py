@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from normfuse.accelerate import swap
 from normfuse.backends import use_backend
-from normfuse.torch_private import attribute
+from normfuse.runtime.private.modules import attribute
 
 Found = TypeVar("Found")
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from normfuse.accelerate import probing, swap
 from normfuse.accelerate.norms import CENTERS
 from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Memo, Spy
-from normfuse.torch_private import attribute, is_hooked
+from normfuse.runtime.private.modules import attribute, is_hooked
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
 _BY_FORWARD: dict[Any, str] = {

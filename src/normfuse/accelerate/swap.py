@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from normfuse.spec import KERNEL_DTYPES
-from normfuse.torch_private import recorded
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime.private.calls import recorded
 
 # The instance attribute that switches the fused forward on: a tuple of the kinds of work to fuse.
 # It lets `undo` work where others have since subclassed the module or kept its bound forward.

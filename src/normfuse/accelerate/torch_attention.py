@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse import attention
-from normfuse.accelerate import fusions, swap
+from normfuse.accelerate import attention, fusions, swap
 from normfuse.accelerate.swap import Finding, served
 
 

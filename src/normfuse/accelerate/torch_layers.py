@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse import activation
 from normfuse.accelerate import fusions, roles, swap
 from normfuse.accelerate.swap import Finding, served
 from normfuse.accelerate.torch_attention import additive
+from normfuse.runtime import activation
 
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _METHODS = ("forward", "_sa_block", "_mha_block", "_ff_block")

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import torch
 
 from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
-from normfuse.spec import ActivationSpec, Spec
-from normfuse.torch_private import constant_under_compile
+from normfuse.ops.declaration import ActivationSpec, Spec
+from normfuse.runtime.private.calls import constant_under_compile
 
 NAMES = ("cpu", "triton", "reference")
 NATIVE = {"cpu": "cpu", "cuda": "triton"}  # by device type; ROCm devices are "cuda" too

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
-from normfuse import dropout
 from normfuse.backends.plan import PHASES, ActivationKernel, Plan, UnavailableError
-from normfuse.spec import ACTIVATIONS, GATES, LAYOUTS, ActivationSpec, Spec
+from normfuse.ops import dropout
+from normfuse.ops.declaration import ACTIVATIONS, GATES, LAYOUTS, ActivationSpec, Spec
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 _NARROW = 16  # such a row would leave half of an AVX-512 step empty, and runs faster on AVX2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, empty_like
 
 from normfuse.layout import as_rows
-from normfuse.spec import Spec
+from normfuse.ops.declaration import Spec
 
 # What a plan, or torch on the way to it, raises for an operand that does not fit.
 MISFITS = (BufferError, IndexError, RuntimeError, TypeError, ValueError)

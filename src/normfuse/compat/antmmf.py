@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse import accelerate, activation
+from normfuse import accelerate
 from normfuse.accelerate.swap import served
-from normfuse.torch_private import recorded
+from normfuse.runtime import activation
+from normfuse.runtime.private.calls import recorded
 
 __all__ = [
     "DefaultStrategy",

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from normfuse import modules
 from normfuse.compat.affine import AffineNorm
 from normfuse.functional import layer_norm, rms_norm
-from normfuse.torch_private import any_autocast, attribute
+from normfuse.runtime.private.calls import any_autocast
+from normfuse.runtime.private.modules import attribute
 
 __all__ = ["LPLayerNorm", "LayerNorm", "RmsNorm", "get_norm_class"]
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from normfuse.compat.affine import AffineNorm
 from normfuse.functional import layer_norm
-from normfuse.torch_private import attribute
+from normfuse.runtime.private.modules import attribute
 
 __all__ = ["FusedLayerNorm", "FusedLayerNormAffineFunction"]
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from normfuse import dispatch
 from normfuse.distributed import shards
-from normfuse.spec import OPERAND_NAMES, Operands, Request, resolve
+from normfuse.ops.declaration import OPERAND_NAMES, Operands, Request, resolve
 
 
 def run(request: Request, operands: Operands, out: Tensor | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from normfuse import functional
 from normfuse.distributed import groups, shards
 from normfuse.distributed.groups import Group
-from normfuse.spec import OPERAND_NAMES, Operands, Request
+from normfuse.ops.declaration import OPERAND_NAMES, Operands, Request
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

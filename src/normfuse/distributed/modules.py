@@ -12,7 +12,7 @@ from normfuse.distributed import groups
 from normfuse.distributed.functions import sequence_parallel, width_sharded
 from normfuse.distributed.groups import Group
 from normfuse.functional import layer_norm, rms_norm
-from normfuse.torch_private import loading_strictly
+from normfuse.runtime.private.modules import loading_strictly
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

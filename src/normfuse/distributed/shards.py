@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse import dispatch, dropout
+from normfuse import dispatch
 from normfuse.distributed import groups, width
 from normfuse.distributed.groups import Group
-from normfuse.spec import Operands, Request, resolve
+from normfuse.ops import dropout
+from normfuse.ops.declaration import Operands, Request, resolve
 
 
 class Layout(NamedTuple):

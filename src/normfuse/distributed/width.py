@@ -20,7 +20,7 @@ from normfuse.autograd import readable
 from normfuse.distributed import groups
 from normfuse.distributed.groups import Group
 from normfuse.layout import as_rows
-from normfuse.spec import Operands, Spec
+from normfuse.ops.declaration import Operands, Spec
 
 _PHASES = ("measure", "apply")
 

@@ -3,7 +3,7 @@
 import torch
 
 from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
-from normfuse.spec import ActivationSpec, Spec
+from normfuse.ops.declaration import ActivationSpec, Spec
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80  # the oldest compute capability that Triton supports

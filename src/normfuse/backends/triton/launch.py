@@ -6,13 +6,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from normfuse import dropout
 from normfuse.backends.plan import Plan
 from normfuse.backends.triton import backward, forward, tuning
 from normfuse.backends.triton.activate import activate
 from normfuse.backends.triton.launcher import Launcher
 from normfuse.layout import row_stride
-from normfuse.spec import ActivationSpec, Spec
+from normfuse.ops import dropout
+from normfuse.ops.declaration import ActivationSpec, Spec
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _AXES = {"samples": (0, 1), "groups": (1, 0), "channels": (0, 2)}  # of a sample, and of a row

@@ -7,7 +7,7 @@ stored with one dimension: with two, the compiler repeats the load or moves the 
 import triton
 import triton.language as tl
 
-from normfuse import dropout
+from normfuse.ops import dropout
 
 _FIRST = tl.constexpr(dropout.MULTIPLIERS[0])
 _SECOND = tl.constexpr(dropout.MULTIPLIERS[1])

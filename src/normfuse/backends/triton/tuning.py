@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from normfuse.spec import ActivationSpec, Spec
+from normfuse.ops.declaration import ActivationSpec, Spec
 
 # A processor has this many registers for each of this many threads.
 _REGISTERS, _MOST_THREADS = 128, 512

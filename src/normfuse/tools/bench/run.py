@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import torch
 
-from normfuse.bench import peers, worker
-from normfuse.bench.grids import Cell
-from normfuse.bench.results import Results
+from normfuse.tools.bench import peers, worker
+from normfuse.tools.bench.grids import Cell
+from normfuse.tools.bench.results import Results
 
 # glibc then keeps what is freed. Otherwise page faults swamp the kernels.
 _WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}

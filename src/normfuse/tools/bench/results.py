@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normfuse.bench.grids import Cell
+from normfuse.tools.bench.grids import Cell
 
 FORMAT = 1
 OURS = "normfuse"

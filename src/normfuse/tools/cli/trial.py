@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from normfuse import machine
-from normfuse.bench import present, workloads
-from normfuse.bench.grids import DTYPES
-from normfuse.bench.models import compare
-from normfuse.cli.common import among, fail, progress, served_device, show
+from normfuse.tools import machine
+from normfuse.tools.bench import present, workloads
+from normfuse.tools.bench.grids import DTYPES
+from normfuse.tools.bench.models import compare
+from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 
 def trial(

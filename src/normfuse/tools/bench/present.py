@@ -7,9 +7,9 @@ from statistics import median, quantiles
 from rich.table import Table
 from rich.text import Text
 
-from normfuse.bench.grids import OPERATIONS
-from normfuse.bench.results import Measurement, Race, Results, geometric_mean
 from normfuse.tables import table
+from normfuse.tools.bench.grids import OPERATIONS
+from normfuse.tools.bench.results import Measurement, Race, Results, geometric_mean
 
 _MODES = {"forward": "forward", "training": "forward + backward", "backward": "backward"}
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 import normfuse
-from normfuse.bench import clocks
-from normfuse.bench.results import OURS, Race
 from normfuse.compat import colossalai, ixformer, open_lm, protenix
+from normfuse.tools.bench import clocks
+from normfuse.tools.bench.results import OURS, Race
 
 _WIDTH = 768
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 import normfuse
 from normfuse import backends
-from normfuse.bench import clocks, peers
-from normfuse.bench.grids import OPERATIONS, Cell
-from normfuse.bench.results import COPIES, OURS, Measurement
-from normfuse.check.cases import OPERANDS
-from normfuse.check.oracle import excesses
+from normfuse.tools.bench import clocks, peers
+from normfuse.tools.bench.grids import OPERATIONS, Cell
+from normfuse.tools.bench.results import COPIES, OURS, Measurement
+from normfuse.tools.check.cases import OPERANDS
+from normfuse.tools.check.oracle import excesses
 
 _prepared: dict[Cell, dict[str, peers.Function]] = {}
 

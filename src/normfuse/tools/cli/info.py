@@ -2,9 +2,9 @@
 
 import torch
 
-from normfuse import machine
-from normfuse.cli.common import show
 from normfuse.tables import table
+from normfuse.tools import machine
+from normfuse.tools.cli.common import show
 
 
 def info() -> None:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normfuse.check.cases import Case
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.tools.check.cases import Case
 
 Shape = tuple[int, int]
 

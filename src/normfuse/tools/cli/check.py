@@ -11,10 +11,11 @@ from typing import Annotated
 import torch
 import typer
 
-from normfuse import backends, machine
-from normfuse.check.cases import CASES
-from normfuse.cli.common import fail, progress, served_device, show
+from normfuse import backends
 from normfuse.tables import table
+from normfuse.tools import machine
+from normfuse.tools.check.cases import CASES
+from normfuse.tools.cli.common import fail, progress, served_device, show
 
 
 def check(

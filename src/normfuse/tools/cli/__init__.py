@@ -2,7 +2,7 @@
 
 import typer
 
-from normfuse.cli import bench, check, info, trial
+from normfuse.tools.cli import bench, check, info, trial
 
 app = typer.Typer(
     help="Fused LayerNorm and RMSNorm for PyTorch.",

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normfuse import backends, dropout, reference
+from normfuse import backends, reference
 from normfuse.autograd import readable
 from normfuse.backends.plan import ActivationKernel
-from normfuse.spec import ActivationSpec
-from normfuse.torch_private import direct_apply, observed, version
+from normfuse.ops import dropout
+from normfuse.ops.declaration import ActivationSpec
+from normfuse.runtime.private.calls import direct_apply, observed, version
 
 
 class _Source(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.bench.models import Work, compare
-from normfuse.bench.results import Race
+from normfuse.tools.bench.models import Work, compare
+from normfuse.tools.bench.results import Race
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _SENTENCES = (

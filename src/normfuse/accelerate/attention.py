@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.activation import activate, linear
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime.activation import activate, linear
 
 # On the CPU, sequences this long on average are worth a call each.
 _LONG = 24

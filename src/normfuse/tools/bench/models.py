@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from normfuse import accelerate, backends, report
 from normfuse.accelerate.reporting import Report
-from normfuse.bench import clocks
-from normfuse.bench.memory import SavedBytes, peak_bytes
-from normfuse.bench.results import OURS, Race
+from normfuse.tools.bench import clocks
+from normfuse.tools.bench.memory import SavedBytes, peak_bytes
+from normfuse.tools.bench.results import OURS, Race
 
 _MIB = 1 << 20
 

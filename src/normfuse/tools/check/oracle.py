@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse import dropout
+from normfuse.ops import dropout
 
 FLOAT32_ERROR = 1e-6
 OUTPUT_ROUNDINGS = 1.25

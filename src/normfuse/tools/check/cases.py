@@ -11,8 +11,8 @@ from torch import float16 as f16
 from torch import float32 as f32
 
 import normfuse
-from normfuse.check.oracle import excesses
-from normfuse.spec import KERNEL_DTYPES
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.tools.check.oracle import excesses
 
 OPERANDS = {
     "layer_norm": ("input", "weight", "bias"),

@@ -9,7 +9,8 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from normfuse import backends, machine
+from normfuse import backends
+from normfuse.tools import machine
 
 
 def show(*renderables: object) -> None:

@@ -9,12 +9,12 @@ import torch
 import typer
 from rich.progress import Progress
 
-from normfuse import machine
-from normfuse.bench import adapters, grids, present, sharded, workloads
-from normfuse.bench.peers import PEERS
-from normfuse.bench.results import Results
-from normfuse.bench.run import run, workers
-from normfuse.cli.common import among, fail, progress, served_device, show
+from normfuse.tools import machine
+from normfuse.tools.bench import adapters, grids, present, sharded, workloads
+from normfuse.tools.bench.peers import PEERS
+from normfuse.tools.bench.results import Results
+from normfuse.tools.bench.run import run, workers
+from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
 _SUITES = ("norms", "models", "sharded", "adapters")

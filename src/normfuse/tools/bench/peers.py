@@ -12,7 +12,7 @@ from torch import Tensor
 
 import normfuse
 from normfuse import functional
-from normfuse.bench.grids import OPERATIONS, Cell
+from normfuse.tools.bench.grids import OPERATIONS, Cell
 
 EPS = 1e-5
 # Takes a cell's tensors in the order of its function's operands.

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normfuse import distributed, layer_norm
-from normfuse.bench import clocks
-from normfuse.bench.grids import Shape
-from normfuse.bench.results import OURS, Race
+from normfuse.tools.bench import clocks
+from normfuse.tools.bench.grids import Shape
+from normfuse.tools.bench.results import OURS, Race
 
 RANKS = 2
 SHAPES = ((2048, 8192), (2048, 2048))

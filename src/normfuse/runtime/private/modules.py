@@ -1,0 +1,74 @@
+"""torch's private API for modules: their hooks, parameters and children."""
+
+import traceback
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as hooks
+
+# Instance attributes that take the place of the class's forward.
+_REPLACEMENTS = ("forward", "_compiled_call_impl")
+# The global hooks of torch's FLOP counter and memory tracker, which only note who is running.
+_TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    """Whatever runs when the module is called, besides its class's forward. No public list says.
+
+    Trackers are left out: a forward that they watch must match a recomputation that they do not.
+    """
+    state = module.__dict__
+    found = [
+        *state["_forward_pre_hooks"].values(), *hooks._global_forward_pre_hooks.values(),
+        *state["_forward_hooks"].values(), *hooks._global_forward_hooks.values(),
+        *state["_backward_pre_hooks"].values(), *hooks._global_backward_pre_hooks.values(),
+        *state["_backward_hooks"].values(), *hooks._global_backward_hooks.values(),
+        *[state[name] for name in _REPLACEMENTS if state.get(name)],
+    ]  # fmt: skip
+    return [hook for hook in found if getattr(hook, "__module__", None) not in _TRACKERS]
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """`bool(hooks_of(module))`, in a fifth of the time where there are none."""
+    state = module.__dict__
+    return bool(
+        state["_forward_pre_hooks"] or hooks._global_forward_pre_hooks
+        or state["_forward_hooks"] or hooks._global_forward_hooks
+        or state["_backward_pre_hooks"] or hooks._global_backward_pre_hooks
+        or state["_backward_hooks"] or hooks._global_backward_hooks
+        or "forward" in state or state.get("_compiled_call_impl")
+    ) and bool(hooks_of(module))  # fmt: skip
+
+
+def attribute(module: nn.Module, name: str, default: object = None) -> Any:
+    """`getattr`, which for a parameter or a child first spends a microsecond on failing."""
+    state = module.__dict__
+    if name not in state and not is_dynamo_compiling():
+        if name in (found := state["_parameters"]) or name in (found := state["_modules"]):
+            return found[name]
+    return getattr(module, name, default)
+
+
+def unhooked_copy(module: nn.Module) -> nn.Module:
+    """A shallow copy with no hooks, whose parameters and children can be replaced on their own."""
+    twin = object.__new__(type(module))
+    blank = vars(nn.Module())
+    kept = {name: vars(module)[name].copy() for name in ("_parameters", "_buffers", "_modules")}
+    vars(twin).update({**vars(module), **blank, **kept})
+    for name in _REPLACEMENTS:
+        vars(twin).pop(name, None)
+    return twin
+
+
+def child_names(module: nn.Module) -> tuple[str, ...]:
+    """Unlike `named_children`, this lists a child that is there twice under both names."""
+    return tuple(module._modules)
+
+
+def loading_strictly() -> bool:
+    """The `strict` of the `load_state_dict` under way, which tells every module that it is True."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module.load_state_dict.__code__:
+            return bool(frame.f_locals["strict"])
+    return True
