@@ -14,7 +14,6 @@ from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
 from transformers.models.bert import modeling_bert
 
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import hf_attention
 from normfuse.accelerate.attention import Packing
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
@@ -98,7 +97,7 @@ def applied(model, kind):
 def packed(monkeypatch):
     """The number of tokens in each call of packed attention."""
     counts, attend = [], Packing.attend
-    monkeypatch.setattr(Packing, "attend", lambda *a: counts.append(a[1].shape[2]) or attend(*a))
+    monkeypatch.setattr(Packing, "attend", lambda *a: counts.append(a[2].shape[2]) or attend(*a))
     return counts
 
 
@@ -229,13 +228,11 @@ def test_other_internals_are_skipped_with_a_reason(monkeypatch):
 
     standard = modeling_bert.eager_attention_forward
     monkeypatch.setattr(modeling_bert, "eager_attention_forward", scaled)
-    hf_attention._rerouted.cache_clear()
     stock = tiny("bert", attn_implementation="eager")
     fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock)
     reasons = {entry.reason for entry in report(fused) if entry.kind in ("attention", "unpad")}
     assert reasons == {"its eager attention is not the standard one"}
     assert_alike(step(fused, inputs), step(stock, inputs))
-    hf_attention._rerouted.cache_clear()
 
 
 # ---- What a swap must not disturb

@@ -2,16 +2,19 @@
 
 import pytest
 
-from normfuse.accelerate import fusions
+from normfuse.accelerate import limits
+
+
+def lift_limits(monkeypatch):
+    def pays(block, shape, on_cpu, function, dropout_p):
+        return function not in ("identity", "relu") or dropout_p > 0
+
+    monkeypatch.setattr(limits, "activation_pays", pays)
+    monkeypatch.setattr(limits, "_FEWEST_IN_TRAINING", 1)
+    monkeypatch.setattr(limits, "_FEWEST_IN_EVAL", 1)
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
     """Fuse inputs that are too small for it to pay."""
-
-    def pays(x, width, function, dropout_p):
-        return function not in ("identity", "relu") or dropout_p > 0
-
-    monkeypatch.setattr(fusions, "activation_pays", pays)
-    monkeypatch.setattr(fusions, "_FEWEST_IN_TRAINING", 0)
-    monkeypatch.setattr(fusions, "_FEWEST_IN_EVAL", 0)
+    lift_limits(monkeypatch)

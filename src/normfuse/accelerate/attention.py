@@ -1,17 +1,21 @@
 """Attention on tensors of shape [batch, heads, tokens, size], where torch's SDPA falls short."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normfuse.accelerate.swap import autocast_dtype
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.activation import activate, linear
 
 # On the CPU, sequences this long on average are worth a call each.
 _LONG = 24
+# With no larger value in a row of the mask, rounding loses the scores beside it.
+_HIDDEN = -100.0
 
 
 def attend(
@@ -65,9 +69,9 @@ def with_weights(
 
     `mask` is added to the scores.
     """
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    dtype = autocast_dtype(query.device) or query.dtype
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(query.device.type, enabled=False):
         scores = (query.float() * scale) @ key.float().mT
         if mask is not None:
             scores += mask
@@ -75,6 +79,58 @@ def with_weights(
         del scores
         weights = activate(weights, None, "identity", dropout_p)
         return linear(weights, value.float().contiguous().mT, None).to(dtype), weights
+
+
+def in_place_of_eager(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """`attend` with a second derivative, which eager code has and SDPA lacks.
+
+    `mask` is added to the scores, and leaves each query a key to see.
+    """
+    if dropout_p:
+        return with_weights(query, key, value, mask, dropout_p, scale)[0]
+    result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    if result.requires_grad:
+        result = _TwiceDifferentiable.apply(result, scale, query, key, value, mask)
+    return result
+
+
+def hides_a_whole_row(mask: Tensor) -> bool:
+    """Whether a query may see no key. Eager code averages them; SDPA's backward does not."""
+    return bool((mask.amax(-1) < _HIDDEN).any())
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes a gradient on to SDPA, or under `create_graph`, to the written-out formula."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, scale: float | None, *operands: Any) -> Tensor:
+        ctx.save_for_backward(*operands)
+        ctx.scale = scale
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return dy, None, None, None, None, None
+        # Views tell the operands apart, should two be one tensor.
+        query, key, value, mask = operands = [
+            each if each is None else each.view_as(each) for each in ctx.saved_tensors
+        ]
+        scale = query.shape[-1] ** -0.5 if ctx.scale is None else ctx.scale
+        scores = query.float() @ key.float().mT * scale
+        result = (scores if mask is None else scores + mask).softmax(-1) @ value.float()
+        needed = ctx.needs_input_grad[2:]
+        inputs = [each for each, need in zip(operands, needed, strict=True) if need]
+        grads = iter(torch.autograd.grad(result, inputs, dy.float(), create_graph=True))
+        return None, None, *(next(grads) if need else None for need in needed)
 
 
 class Packing(NamedTuple):
@@ -99,7 +155,13 @@ class Packing(NamedTuple):
         return padded.view(*self.real.shape, *packed.shape[2:])
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float | None
+        self,
+        attend: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dropout_p: float,
+        scale: float | None,
     ) -> Tensor:
         """Each sequence attends to itself. The result is [1, real tokens, heads, size]."""
         tokens = [each.transpose(1, 2) for each in (query, key, value)]
@@ -118,5 +180,7 @@ class Packing(NamedTuple):
             ]
             return torch.cat([result.transpose(1, 2) for result in results], 1)
         query, key, value = (self.unpack(each).transpose(1, 2) for each in tokens)
-        result = attend(query, key, value, self.real[:, None, None], dropout_p, scale=scale)
+        seen = self.real | ~self.real.any(1, keepdim=True)  # an empty sequence's result is unused
+        mask = query.new_zeros(seen.shape).masked_fill_(~seen, -math.inf)
+        result = attend(query, key, value, mask[:, None, None], dropout_p, scale=scale)
         return self.pack(result.transpose(1, 2))

@@ -1,24 +1,26 @@
 """Which norm a module computes, for one sort of call: the candidates, and the probe among them."""
 
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from normfuse.accelerate import probing
-from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Spy, distance, noise
+from normfuse.accelerate.audit import ARITHMETIC, RESHAPES, Audit
+from normfuse.accelerate.probing import Declined, distance, noise
+from normfuse.accelerate.spying import Spy
 from normfuse.functional import layer_norm, rms_norm
 from normfuse.ops.declaration import KERNEL_DTYPES, Request
 from normfuse.variants import channel_norm, gated_norm
 
-_RESHAPES = frozenset("view reshape view_as reshape_as flatten unflatten contiguous".split())
 _ALLOWED = (
     ARITHMETIC
-    | _RESHAPES
+    | RESHAPES
     | frozenset("mean sum var var_mean std norm linalg_norm linalg_vector_norm".split())
     | frozenset("layer_norm rms_norm unsqueeze expand_as getitem".split())
 )
@@ -54,6 +56,8 @@ class Formula(NamedTuple):
     # The strides of the result: "dense" with the width last, "input" for the order of the input's,
     # or "unknown".
     layout: str = "unknown"
+    ours: bool = False  # whether the module calls normfuse's function itself
+    save_output: bool = False  # as it passes that function
 
     def gated(self, x: Tensor, gate: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
         weight = attributes.get(self.weight)
@@ -69,7 +73,7 @@ class Formula(NamedTuple):
         return Request(name, None, self.eps, self.offset, rounds, self.out_dtype)
 
     def __call__(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
-        center, eps, weight, bias, offset, rounding, out_dtype, _, _, _ = self
+        center, eps, weight, bias, offset, rounding, out_dtype = self[:7]
         gain: Any = attributes.get(weight)
         shift, width = attributes.get(bias), x.shape[-1]
         staged = not isinstance(rounding, str)
@@ -91,18 +95,20 @@ class Formula(NamedTuple):
         )  # fmt: skip
 
 
-def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
+def probe(spy: Spy, call: Call) -> Formula:
     """The formula that gives the module's outputs and gradients on random parameters."""
     parameters: dict[str, Tensor] = {}
     allowed = _ALLOWED | (_PERMUTES if call.axis == 1 else _GATES if call.gate else frozenset())
-    audit, gates = Audit(allowed, call.axis), list[Tensor]()
+    audit, gates = Audit(allowed, functools.partial(_is_width, call)), list[Tensor]()
+    delegated: dict[str, bool] = {}
 
     def substitute(path: str, value: Any) -> Tensor:
         if path not in parameters:
             raise _Unprepared(path, value)
         return parameters[path]
 
-    spies.append(spy := Spy(module, substitute))
+    replacements = {f: _unaudited(f, audit, delegated) for f in (layer_norm, rms_norm)}
+    forward = spy.method(audit, substitute, replacements)
     autocast = functools.partial(
         torch.autocast, call.device.type, call.autocast, call.autocast is not None
     )
@@ -117,7 +123,7 @@ def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
         while True:
             try:
                 with probing.unchanged(x, *gates), autocast(), audit:
-                    y = spy.forward(x, *gates)
+                    y = forward(x, *gates)
                 break
             except _Unprepared as missing:
                 path, value = missing.args
@@ -146,7 +152,7 @@ def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
         candidates = _candidates(call, parameters, epsilons, samples[0][1].dtype)
         if gates:
             candidates = _with_gates(
-                candidates, call, [getattr(module, p, None) for p in spy.paths]
+                candidates, call, [getattr(spy.module, p, None) for p in spy.paths]
             )
         for formula in candidates:
             if all(_same(ours(formula, x), y, coarsest) for x, y in samples):
@@ -161,9 +167,34 @@ def probe(module: nn.Module, call: Call, spies: list[Spy]) -> Formula:
     pairs = zip(*(probing.gradients(out, leaves, incoming) for out in results), strict=True)
     if not _same(*results, coarsest) or any(distance(*p) > 1e-4 + 8 * coarsest for p in pairs):
         raise Declined("its gradients differ from the norm's")
+    formula = formula._replace(ours=bool(delegated), save_output=any(delegated.values()))
     if "layer_norm" in audit.names and y.is_contiguous():
         return formula._replace(layout="dense")
-    return formula if audit.names & (_RESHAPES | _PERMUTES) else formula._replace(layout="input")
+    return formula if audit.names & (RESHAPES | _PERMUTES) else formula._replace(layout="input")
+
+
+def _is_width(call: Call, x: Tensor, dim: int) -> bool:
+    """Whether a size is the width, or that of a group of columns, and so no count of rows."""
+    if dim not in (x.ndim - 1, call.axis):
+        return False
+    return x.shape[dim] == call.width or (x.ndim > call.ndim and call.width % x.shape[dim] == 0)
+
+
+def _unaudited(function: Any, audit: Audit, delegated: dict[str, bool]) -> Any:
+    """One of normfuse's own norms, whose inner operations need no audit."""
+
+    def norm(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(function).bind(*args, **kwargs)
+        given.apply_defaults()
+        audit.names.add(function.__name__)
+        audit.numbers.update(v for v in given.arguments.values() if type(v) is float)
+        delegated[function.__name__], audit.paused = given.arguments["save_output"], True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            audit.paused = False
+
+    return norm
 
 
 class _Unprepared(BaseException):
@@ -173,9 +204,12 @@ class _Unprepared(BaseException):
 def _parameter(path: str, value: Any, call: Call, count: int) -> Tensor:
     if not isinstance(value, Tensor):
         raise Declined(f"it calls {path}")
-    if value.shape != (call.width,) or value.dtype not in KERNEL_DTYPES or count == 2:
+    # ZeRO-3 leaves a parameter empty between its module's calls.
+    if value.shape not in ((call.width,), (0,)) or value.dtype not in KERNEL_DTYPES or count == 2:
         raise Declined(f"its {path} is no weight or bias of the last dimension")
-    return (1 + noise(call.width, seed=2 + count) / 2).to(call.device, value.dtype)
+    values = 1 + noise(call.width, seed=2 + count) / 2
+    values[count::3] -= 3.25  # so that a weight's magnitude is not taken for the weight
+    return values.to(call.device, value.dtype)
 
 
 def _candidates(

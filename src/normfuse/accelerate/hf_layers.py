@@ -8,147 +8,106 @@ checkpointing all see the usual shapes.
 """
 
 import inspect
-import weakref
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import hf_attention, probing, swap
+from normfuse.accelerate import blocks, hf_attention, layer_probe, limits, swap
 from normfuse.accelerate.attention import Packing
-from normfuse.accelerate.hf_attention import KEYWORD, Errand
-from normfuse.accelerate.probing import Declined, distance, noise
-from normfuse.accelerate.swap import Finding, served
-from normfuse.runtime.private.modules import hooks_of, unhooked_copy
+from normfuse.accelerate.rules.registry import KEYWORD, Request
+from normfuse.accelerate.swap import Finding, Place, served
+from normfuse.runtime.private.modules import hooks_of
 
 ZEROS_ONLY = "zeros"  # in place of "unpad": stock's work, with the same zeros for padding
-_MOST_PARAMETERS = 1 << 26
-
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, str]] = weakref.WeakKeyDictionary()
+_ARGUMENTS = ("hidden_states", "attention_mask")
 
 
-def _examine(module: nn.Module, parent: nn.Module | None) -> list[Finding]:
-    if not isinstance(parent, nn.ModuleList) or hf_attention.uses_registry(module):
+def _examine(module: nn.Module, place: Place) -> list[Finding]:
+    if not isinstance(place.parent, nn.ModuleList) or hf_attention.uses_registry(module):
         return []
-    attentions = [each for each in module.modules() if hf_attention.uses_registry(each)]
-    names = list(inspect.signature(swap.original_class(module).forward).parameters)
-    if not attentions or names[1:3] != ["hidden_states", "attention_mask"]:
+    names = tuple(inspect.signature(swap.original_class(module).forward).parameters)
+    inside = module.modules() if names[1:3] == _ARGUMENTS else ()
+    if not (attentions := [each for each in inside if hf_attention.uses_registry(each)]):
         return []
     reason = next(filter(None, map(hf_attention.obstacle, attentions)), "")
-    findings = []
+    findings = blocks.examine(module, place)
+    # The probes for these two are left until they are asked for: see `layer_probe.obstacle`.
     if not reason and hf_attention.implementation(attentions[0]) == "eager":
-        findings.append(Finding("attention", True, "it tells its attention to skip the weights"))
-    if any(getattr(each, "is_causal", False) for each in attentions):
-        reason = reason or "it is a decoder's"
-    # Probing for unpad is left until it is asked for: see `confirm`.
-    return [*findings, Finding("unpad", not reason, reason)]
+        findings.append(Finding("attention", True))
+    if not any(getattr(each, "is_causal", False) for each in attentions):
+        findings.append(Finding("unpad", not reason, reason))
+    return findings
 
 
-def confirm(layer: nn.Module, kind: str) -> str:
-    """Why the layer, as it now is, cannot do this kind of work, or ""."""
-    verdicts = _verdicts.setdefault(layer, {})
-    key = (kind, *map(swap.original_class, layer.modules()))
-    if key not in verdicts:
-        verdicts[key] = probing.isolated(lambda: _probe(layer, kind))
-    return verdicts[key]
+def _arguments(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    hidden_states = args[0] if args else kwargs.get("hidden_states")
+    return hidden_states, args[1] if len(args) > 1 else kwargs.get("attention_mask")
 
 
-def _probe(layer: nn.Module, kind: str) -> str:
-    """Compare a copy with random weights, run both ways, on left, right and scattered padding."""
-    if sum(parameter.numel() for parameter in layer.parameters()) > _MOST_PARAMETERS:
-        raise Declined("it is too large to probe")
-    twin = _skeleton(layer).eval()
-    config = next(each for each in twin.modules() if hf_attention.uses_registry(each)).config
-    rows = ("1111111", "0011111", "1110000", "1010110")
-    real = torch.tensor([[digit == "1" for digit in row] for row in rows])
-    x, mask = noise(*real.shape, config.hidden_size), torch.where(real, 0.0, -1e30)  # type: ignore[union-attr, arg-type]
-    mask = mask[:, None, None].expand(-1, 1, real.shape[1], -1)
-    packing = Packing.of(real)
-    errand = Errand(packing if kind == "unpad" else None)
-    with torch.no_grad():
-        expected = twin(x, mask)
-        if not isinstance(expected, Tensor):
-            raise Declined("it returns more than its hidden states")
-        arguments = (packing.pack(x), None) if kind == "unpad" else (x, mask)
-        got = twin(*arguments, **{KEYWORD: errand})
-    got = got if kind == "unpad" else packing.pack(got)
-    if errand.calls != 1 or distance(got, packing.pack(expected)) > 1e-5:
-        raise Declined("it mixes tokens other than by plain attention")
-    return ""
+def _run(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    result = blocks.forward(layer, *args, **kwargs)
+    if result is NotImplemented:
+        return swap.original_class(layer).forward(layer, *args, **kwargs)
+    return result
 
 
-def _skeleton(module: nn.Module) -> nn.Module:
-    """An unhooked float32 copy on the CPU, whose random weights take almost no memory."""
-    twin = unhooked_copy(module)
-    swap.undo(twin)
-    if hf_attention.uses_registry(twin):
-        swap.apply(twin, "hf_attention", ("attention",))
-    for name, child in module.named_children():
-        setattr(twin, name, _skeleton(child))
-    for seed, (name, value) in enumerate(module.named_parameters(recurse=False)):
-        values = noise(sum(value.shape) + 1, seed=seed + value.numel())
-        values = values * (value.shape[-1] ** -0.5 if value.ndim > 1 else 0.5)
-        setattr(twin, name, nn.Parameter(values.as_strided(value.shape, (1,) * value.ndim), False))
-    return twin
+def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    kinds = swap.kinds_of(layer)
+    if ZEROS_ONLY in kinds:
+        return _recorded(layer, *args, **kwargs)
+    x, mask = _arguments(args, kwargs)
+    unpads = "unpad" in kinds
+    if not unpads and ("attention" not in kinds or limits.is_small(layer, x)):
+        return blocks.forward(layer, *args, **kwargs)
 
-
-def _forward(
-    layer: nn.Module,
-    /,
-    hidden_states: Tensor,
-    attention_mask: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    kinds, stock = swap.kinds_of(layer), swap.original_class(layer).forward
-    if ZEROS_ONLY in kinds or not served(hidden_states):
-        return _recorded(layer, hidden_states, attention_mask, *args, **kwargs)
     inside = list(layer.modules())[1:]
     attentions = [each for each in inside if swap.handler_of(each) == "hf_attention"]
-    if not attentions or _looked_into(inside, attentions, kwargs):
-        return _recorded(layer, hidden_states, attention_mask, *args, **kwargs)
-
-    others = [*args, *(value for name, value in kwargs.items() if name != "position_ids")]
-    alone = all(value is None or isinstance(value, (bool, int)) for value in others)
-    if "unpad" in kinds and alone and not confirm(layer, "unpad"):
-        real, only_padding = _real_tokens(hidden_states, attention_mask)
-        packing = None if real is None or not only_padding else Packing.of(real)
-        if packing is not None and 0 < len(packing.places) < packing.real.numel():
-            errand, options = Errand(packing, frozenset(kwargs)), dict(kwargs)
-            if (positions := kwargs.get("position_ids")) is not None:
-                options["position_ids"] = packing.pack(positions.expand(packing.real.shape))
-            result = stock(
-                layer, packing.pack(hidden_states), None, *args, **options, **{KEYWORD: errand}
-            )
-            if errand.calls == 1:
-                return packing.unpack(result)
-
-    eager = hf_attention.implementation(attentions[0]) == "eager"
-    if "attention" in kinds and eager and not confirm(layer, "attention"):
-        kwargs[KEYWORD] = Errand()
-    elif "unpad" not in kinds:
-        return NotImplemented
-    result = stock(layer, hidden_states, attention_mask, *args, **kwargs)
-    return _zeroed(result, attention_mask) if "unpad" in kinds else result
+    attentions = [each for each in attentions if hf_attention.uses_registry(each)]
+    listening = attentions and all(map(swap.kinds_of, attentions))
+    if served(x) and listening and not _looked_into(inside, attentions, kwargs):
+        if unpads and (result := _unpadded(layer, x, mask, args[2:], kwargs)) is not None:
+            return result
+        if "attention" in kinds and hf_attention.implementation(attentions[0]) == "eager":
+            if not layer_probe.obstacle(layer, "attention"):
+                swap.note(layer, "attention")
+                kwargs[KEYWORD] = Request()
+    result = _run(layer, *args, **kwargs)
+    return _zeroed(result, mask) if unpads else result
 
 
-def _recorded(
-    layer: nn.Module,
-    /,
-    hidden_states: Tensor,
-    attention_mask: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The layer's result from the real tokens alone, if there is padding and nothing needs it."""
+    options = {name: value for name, value in kwargs.items() if name not in _ARGUMENTS}
+    others = [*args, *(value for name, value in options.items() if name != "position_ids")]
+    if not all(value is None or isinstance(value, (bool, int)) for value in others):
+        return None
+    real, only_padding = _real_tokens(x, mask)
+    if real is None or not only_padding:
+        return None
+    packing = Packing.of(real)
+    if not 0 < len(packing.places) < real.numel() or layer_probe.obstacle(layer, "unpad"):
+        return None
+    if (positions := options.get("position_ids")) is not None:
+        options["position_ids"] = packing.pack(positions.expand(real.shape))
+    request = Request(packing, mask, frozenset(options))
+    result = _run(layer, packing.pack(x), None, *args, **options, **{KEYWORD: request})
+    if request.calls != 1:
+        raise RuntimeError(
+            f"normfuse: {type(layer).__name__} ran its attention {request.calls} times, "
+            "expected once; accelerate it without unpad"
+        )
+    swap.note(layer, "unpad")
+    return packing.unpack(result)
+
+
+def _recorded(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stock's work. With unpad, padding is zero all the same."""
     kinds = layer.__dict__[swap.MARK]
     if "unpad" not in kinds and ZEROS_ONLY not in kinds:
         return NotImplemented
-    result = swap.original_class(layer).forward(
-        layer, hidden_states, attention_mask, *args, **kwargs
-    )
-    return _zeroed(result, attention_mask)
+    result = swap.original_class(layer).forward(layer, *args, **kwargs)
+    return _zeroed(result, _arguments(args, kwargs)[1])
 
 
 def _looked_into(inside: list[nn.Module], attentions: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -180,4 +139,4 @@ def _zeroed(result: Any, mask: object) -> Any:
     return result if real is None else result.masked_fill((~real & only_padding)[..., None], 0)
 
 
-HANDLER = swap.Handler(_examine, _forward, _recorded)
+HANDLER = swap.Handler(_examine, _forward, _recorded, notes_for_itself=True)

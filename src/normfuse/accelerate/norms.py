@@ -4,74 +4,165 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import modules
-from normfuse.accelerate import formulas, swap
+from normfuse.accelerate import formulas, overwritten, roles, stock, swap
 from normfuse.accelerate.formulas import Call, Formula
-from normfuse.accelerate.probing import Memo
-from normfuse.accelerate.swap import Finding, served
-from normfuse.functional import layer_norm, rms_norm
+from normfuse.accelerate.spying import Memo
+from normfuse.accelerate.swap import Finding, Place, served
+from normfuse.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from normfuse.ops.declaration import KERNEL_DTYPES
-from normfuse.runtime.private.calls import any_autocast
-from normfuse.runtime.private.modules import attribute
+from normfuse.runtime.private.modules import attribute, is_leaf
 
+ALREADY = "it is normfuse's own"
 _KINDS = {True: "layer_norm", False: "rms_norm"}
-_TORCH = {nn.LayerNorm.forward: True, nn.RMSNorm.forward: False}
+# By forward: whether the mean is subtracted.
+_TORCH = {stock.forward(nn.LayerNorm): True, stock.forward(nn.RMSNorm): False}
 _OURS = {modules.LayerNorm.forward: True, modules.RMSNorm.forward: False}
-CENTERS: dict[Any, bool] = {**_TORCH, **_OURS}  # by forward: whether the mean is subtracted
 _OUR_CHANNELS = (modules.LayerNorm2d.forward, modules.RMSNorm2d.forward)
-_ALREADY = "it is normfuse's own, and fused already"
+_LAYER_NORM, _RMS_NORM = stock.function("layer_norm"), stock.function("rms_norm")
 _ANY_WIDTH, _MOST_DIMENSIONS = 24, 6
 
 _formulas = Memo[Formula]()
 
 
-def _examine_torch(module: nn.Module, parent: nn.Module | None) -> list[Finding]:
+def _formula(module: nn.Module, call: Call) -> tuple[Formula | str, Any]:
+    return _formulas.get(module, swap.original_class(module).forward, call, formulas.probe)
+
+
+def _torch_centers(module: nn.Module) -> bool | None:
+    """None unless the module runs torch's own code for a norm, with no patch."""
+    if F.layer_norm is not _LAYER_NORM or F.rms_norm is not _RMS_NORM:
+        return None
+    return _TORCH.get(swap.original_class(module).forward)
+
+
+def _examine_torch(module: nn.Module, place: Place | None = None) -> list[Finding]:
     forward = swap.original_class(module).forward
     if forward in _OURS:
-        return [Finding(_KINDS[_OURS[forward]], False, _ALREADY)]
-    return [Finding(_KINDS[_TORCH[forward]], True)] if forward in _TORCH else []
+        return [Finding(_KINDS[_OURS[forward]], False, ALREADY)]
+    if (center := _torch_centers(module)) is not None:
+        return [Finding(_KINDS[center], True)]
+    if forward in _TORCH or swap.handler_of(module) == "torch_norm":
+        return [Finding("norm", False, "torch's code for it has been patched")]
+    if isinstance(module, nn.GroupNorm):
+        return [Finding("group_norm", False, "normfuse has no kernel for it")]
+    return []
 
 
 def _torch_norm(module: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or type(x) is not Tensor:
+    if args or kwargs or type(x) is not Tensor or (center := _torch_centers(module)) is None:
         return NotImplemented
-    weight = attribute(module, "weight")
-    if isinstance(module, nn.LayerNorm):
+    weight, x = attribute(module, "weight"), overwritten.safe_to_save(x)
+    if center:
         return layer_norm(x, module.normalized_shape, weight, attribute(module, "bias"), module.eps)
     return rms_norm(x, module.normalized_shape, weight, module.eps)
 
 
-def _examine_other(module: nn.Module, parent: nn.Module | None) -> list[Finding]:
+def _examine_other(module: nn.Module, place: Place | None = None) -> list[Finding]:
     original = swap.original_class(module)
     tensors = [*module.parameters(False), *module.buffers(False)]
     named = bool(re.search("(Layer|RMS|Rms)Norm", original.__name__))
     named |= isinstance(module, (nn.LayerNorm, nn.RMSNorm))
-    if next(module.children(), None) is not None:
+    if not is_leaf(module):
         return [Finding("norm", False, "it has child modules")] if named and tensors else []
-    if original.forward.__module__.startswith("torch.nn.") or not _takes(original, 1):
+    if stock.is_torchs(original.forward) or not _takes(original, 1):
         return [Finding("norm", False, "it takes more than one tensor")] if named else []
 
     reason = "it is no small module with vectors for parameters"
     for call in _likely_calls(module, tensors):
-        found, _ = _formulas.get(module, call, formulas.probe)
+        found, _ = _formula(module, call)
         if not isinstance(found, str):
-            return [Finding(_KINDS[found.center], True)]
+            return [Finding(_KINDS[found.center], not found.ours, ALREADY * found.ours)]
         reason = found
+    if stock.home(original.forward).startswith("normfuse."):  # a sharded one
+        return [Finding("norm", False, ALREADY)]
     return [Finding("norm", False, reason)] if named or "Norm" in original.__name__ else []
 
 
-def _examine_channels(module: nn.Module, parent: nn.Module | None) -> list[Finding]:
+def takes_sums(module: object) -> bool:
+    """Whether `after_addition` is likely to accept the module, once it has no hooks."""
+    if not isinstance(module, nn.Module) or not is_leaf(module):
+        return False
+    if found := _examine_torch(module):
+        return found[0].kind in _KINDS.values() and len(attribute(module, "normalized_shape")) == 1
+    return any(each.kind in _KINDS.values() for each in _examine_other(module))
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether it is a norm that can be swapped."""
+    if not is_leaf(module):
+        return False
+    examiners = (_examine_torch, _examine_other, _examine_gated, _examine_channels)
+    return any(found.fusable for examine in examiners for found in examine(module))
+
+
+class AddNorm(NamedTuple):
+    function: Callable[..., Any]  # an add norm, with the module's parameters and options
+    dense: bool  # whether stock's result is contiguous, whatever its input's strides
+
+
+def after_addition(
+    norm: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> AddNorm | None:
+    """What computes the module's result for a sum of this sort, if it need not be called."""
+    if not isinstance(norm, nn.Module) or not is_leaf(norm) or not roles.is_plain(norm):
+        return None
+    forward, width = swap.original_class(norm).forward, shape[-1]
+    options: dict[str, Any]
+    if (center := _OURS.get(forward, _torch_centers(norm))) is not None:
+        if tuple(attribute(norm, "normalized_shape")) != (width,):
+            return None
+        weight, bias = attribute(norm, "weight"), attribute(norm, "bias") if center else None
+        options = {"eps": norm.eps, "save_output": forward in _OURS and norm.save_output}
+        dense = center
+    else:
+        if stock.is_torchs(forward) or not _fits_a_probe(len(shape), width):
+            return None
+        call = Call(dtype, len(shape), width, device, swap.autocast_dtype(device))
+        formula, attributes = _formula(norm, call)
+        if isinstance(formula, str) or formula.rounding not in ("once", "normalized"):
+            return None
+        weight, bias = attributes.get(formula.weight), attributes.get(formula.bias)
+        options = {
+            "eps": formula.eps,
+            "weight_offset": formula.offset,
+            "round_before_weight": formula.rounding == "normalized",
+            "out_dtype": formula.out_dtype,
+            "save_output": formula.save_output,
+        }
+        center, dense = formula.center, formula.layout == "dense"
+    for each in (weight, bias):
+        if each is not None and not (
+            roles.are_plain(each)
+            and (each.shape, each.device) == ((width,), device)
+            and each.dtype in KERNEL_DTYPES
+        ):
+            return None
+    swap.note(norm, *swap.kinds_of(norm))
+    if center:
+        return AddNorm(
+            functools.partial(add_layer_norm, weight=weight, bias=bias, **options), dense
+        )
+    return AddNorm(functools.partial(add_rms_norm, weight=weight, **options), dense)
+
+
+def _fits_a_probe(ndim: int, width: int) -> bool:
+    return ndim <= _MOST_DIMENSIONS and 1 < width <= formulas.WIDEST
+
+
+def _examine_channels(module: nn.Module, place: Place | None = None) -> list[Finding]:
     forms = [{"axis": 1, "ndim": ndim} for ndim in (4, 3)]
     return _matching(module, 1, forms, "channel_norm")
 
 
-def _examine_gated(module: nn.Module, parent: nn.Module | None) -> list[Finding]:
+def _examine_gated(module: nn.Module, place: Place | None = None) -> list[Finding]:
     return _matching(module, 2, [{"gate": torch.float32}], "gated_norm")
 
 
@@ -79,17 +170,13 @@ def _matching(module: nn.Module, count: int, forms: list[Any], kind: str) -> lis
     """Whether a leaf with `count` arguments is a norm in one of these forms of call."""
     original, tensors = swap.original_class(module), [*module.parameters(False)]
     if original.forward in _OUR_CHANNELS:
-        return [Finding("channel_norm", False, _ALREADY)]
-    if (
-        not tensors
-        or list(module.children())
-        or original.forward.__module__.startswith("torch.nn.")
-    ):
+        return [Finding("channel_norm", False, ALREADY)]
+    if not tensors or not is_leaf(module) or stock.is_torchs(original.forward):
         return []
     for call, form in itertools.product(_likely_calls(module, tensors), forms):
         call = call._replace(**form, dtype=torch.float32)
         if _takes(original, count):
-            if not isinstance(_formulas.get(module, call, formulas.probe)[0], str):
+            if not isinstance(_formula(module, call)[0], str):
                 return [Finding(kind, True)]
     return []
 
@@ -105,8 +192,10 @@ def _takes(original: Any, count: int) -> bool:
 def _likely_calls(module: nn.Module, tensors: Sequence[Tensor]) -> list[Call]:
     if any(nn.parameter.is_lazy(tensor) or tensor.ndim > 1 for tensor in tensors):
         return []
-    widths = [tensor.numel() for tensor in tensors]
-    if not widths:
+    # ZeRO-3 empties a parameter, and notes its size.
+    widths = [getattr(tensor, "ds_numel", tensor.numel()) for tensor in tensors]
+    if not any(widths):
+        widths = []
         for value in vars(module).values():
             sizes = value if isinstance(value, (tuple, list)) else (value,)
             widths += [size for size in sizes if type(size) is int]
@@ -118,23 +207,19 @@ def _likely_calls(module: nn.Module, tensors: Sequence[Tensor]) -> list[Call]:
 
 def _recognised(module: nn.Module, x: Any, axis: int, gate: Any) -> tuple[Formula | str, Any]:
     """The formula for this call, and the attributes that it needs."""
-    if not served(x) or not axis < x.ndim <= _MOST_DIMENSIONS:
+    if not served(x) or axis >= (ndim := x.ndim) or not _fits_a_probe(ndim, width := x.shape[axis]):
         return "no kernel takes it", None
-    if not 1 < (width := x.shape[axis]) <= formulas.WIDEST:
-        return "no kernel takes it", None
-    device, autocast = x.device, None
-    if any_autocast() and torch.is_autocast_enabled(device.type):
-        autocast = torch.get_autocast_dtype(device.type)
-    call = (x.dtype, x.ndim, width, device, autocast, axis, gate)
-    return _formulas.get(module, tuple.__new__(Call, call), formulas.probe)  # quicker than Call()
+    call = (x.dtype, ndim, width, device := x.device, swap.autocast_dtype(device), axis, gate)
+    return _formula(module, tuple.__new__(Call, call))  # quicker than Call()
 
 
 def _other_norm(module: nn.Module, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs:
         return NotImplemented
     formula, attributes = _recognised(module, x, -1, None)
-    if isinstance(formula, str):
+    if isinstance(formula, str) or formula.ours:
         return NotImplemented
+    x = overwritten.safe_to_save(x)
     if x.is_contiguous() or formula.layout == "dense":
         return formula(x, attributes)
     # Elementwise code keeps the order of its input's strides, and its caller may view the result.
@@ -151,6 +236,7 @@ def _channel_norm(module: nn.Module, x: Any = None, /, *args: Any, **kwargs: Any
     formula, attributes = _recognised(module, x, 1, None)
     if isinstance(formula, str) or formula.layout == "unknown":
         return NotImplemented
+    x = overwritten.safe_to_save(x)
     rows = x.movedim(1, -1)
     if formula.layout == "dense" or (rows.is_contiguous() and not x.is_contiguous()):
         return formula(rows, attributes).movedim(-1, 1)
@@ -162,7 +248,7 @@ def _channel_norm(module: nn.Module, x: Any = None, /, *args: Any, **kwargs: Any
 def _gated_norm(
     module: nn.Module, x: Any = None, gate: Any = None, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if gate is None and kwargs.keys() == {_second_parameter(swap.original_class(module))}:
+    if gate is None and kwargs.keys() == {_second_parameter(swap.original_class(module).forward)}:
         _, gate = kwargs.popitem()
     if args or kwargs:
         return NotImplemented
@@ -174,7 +260,7 @@ def _gated_norm(
     # Elementwise code would keep the order of permuted dimensions.
     if isinstance(formula, str) or not (_in_order(x) and _in_order(gate)):
         return NotImplemented
-    return formula.gated(x, gate, attributes)
+    return formula.gated(overwritten.safe_to_save(x), overwritten.safe_to_save(gate), attributes)
 
 
 def _in_order(tensor: Tensor) -> bool:
@@ -182,9 +268,9 @@ def _in_order(tensor: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-@functools.cache
-def _second_parameter(original: Any) -> str | None:
-    return [*inspect.signature(original.forward).parameters, None, None, None][2]
+@functools.lru_cache(maxsize=1024)
+def _second_parameter(forward: Any) -> str | None:
+    return [*inspect.signature(forward).parameters, None, None, None][2]
 
 
 TORCH = swap.Handler(_examine_torch, _torch_norm)

@@ -1,72 +1,118 @@
-"""What a child module does, for a parent that would do that work in its place."""
+"""What a child or a function does, for a site that would do that work in its place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import probing, swap
-from normfuse.accelerate.norms import CENTERS
-from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Memo, Spy
-from normfuse.runtime.private.modules import attribute, is_hooked
+from normfuse.accelerate import probing, stock, swap
+from normfuse.accelerate.audit import ARITHMETIC, CASTS, Audit
+from normfuse.accelerate.probing import Declined
+from normfuse.accelerate.spying import Memo, Spy, refuse_tensors
+from normfuse.runtime.private.modules import attribute, is_hooked, is_leaf
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
-_BY_FORWARD: dict[Any, str] = {
-    nn.Linear.forward: "linear",
-    nn.Dropout.forward: "dropout",
-    nn.Identity.forward: "identity",
-    nn.ReLU.forward: "relu",
-    **dict.fromkeys(CENTERS, "norm"),
+FUNCTION_NAMES = ("gelu", "relu", "dropout")
+_FUNCTIONS = {name: stock.function(name) for name in (*FUNCTION_NAMES, "linear")}
+_FUNCTION_ROLES = {id(_FUNCTIONS[name]): name for name in FUNCTION_NAMES}
+_FORWARDS = {
+    stock.forward(kind): kind.__name__.lower()
+    for kind in (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU)
 }
-_ALLOWED = (ARITHMETIC | {"gelu", "erf", "tanh", "sigmoid"}) - {"dtype", "device", "is_cuda"}
-_PLAIN = (nn.Parameter, Tensor)
+_ALLOWED = ARITHMETIC | {"gelu", "erf", "tanh", "sigmoid"}
+_PLAIN = (nn.Parameter, Tensor, type(None))
 
 _gelus = Memo[str]()
 
 
-def role(child: Any) -> str:
-    """A value of `_BY_FORWARD` or of `GELUS`, or "other" for a module that has to be called.
+class Callee(NamedTuple):
+    """A live callee, with its arguments after the first."""
 
-    That is any with hooks, which is how LoRA, offloading, pruning and FSDP do their work.
+    # "linear", "dropout", "identity", "relu", a value of GELUS, or "other" if it must be called.
+    role: str
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dropout_p: float = 0.0
+    in_place: bool = False
+
+
+def callee(parent: nn.Module, function: Any, args: Any, kwargs: Any) -> Callee:
+    role, p, training, in_place = "other", 0.0, False, False
+    if isinstance(function, nn.Module):
+        if not args and not kwargs and is_plain(function):
+            role = _of_forward(function)
+            if role == "dropout":
+                p, training, in_place = (getattr(function, n) for n in ("p", "training", "inplace"))
+            elif role == "linear":
+                parameters = attribute(function, "weight"), attribute(function, "bias")
+                role = role if are_plain(*parameters) else "other"
+    elif name := _FUNCTION_ROLES.get(id(function)):
+        try:
+            role, p, training, in_place = _SIGNATURES[name](*args, **kwargs)
+        except (TypeError, KeyError):  # torch has the message
+            role = "other"
+    if role == "dropout":
+        if type(p) not in (int, float) or type(training) is not bool or not 0 <= p < 1:
+            role = "other"
+        elif not (p := swap.dropout_p(parent, p, training)):
+            role = "identity"
+    return Callee(role, function, args, kwargs, p, in_place)
+
+
+_SIGNATURES: dict[str, Any] = {
+    "dropout": lambda p=0.5, training=True, inplace=False: ("dropout", p, training, inplace),
+    "gelu": lambda *, approximate="none": (GELUS[approximate], 0.0, False, False),
+    "relu": lambda inplace=False: ("relu", 0.0, False, inplace),
+}
+
+
+def is_plain(child: nn.Module) -> bool:
+    """Whether calling it runs its class's forward and nothing else.
+
+    Hooks are how offloading, pruning and FSDP do their work.
     """
-    kind = type(child)
-    forward = vars(kind).get("_normfuse_original", kind).forward
-    if kind.__call__ is not nn.Module.__call__ or is_hooked(child):
+    return type(child).__call__ is nn.Module.__call__ and not is_hooked(child)
+
+
+def are_plain(*parameters: object) -> bool:
+    return all(type(each) in _PLAIN for each in parameters)
+
+
+def beneath_wrappers(function: Any) -> str:
+    """The role that a callee would have without its hooks, or without peft's adapter."""
+    if not isinstance(function, nn.Module):
+        return _FUNCTION_ROLES.get(id(function), "other")
+    base = attribute(function, "base_layer")
+    return _of_forward(base if isinstance(base, nn.Module) else function)
+
+
+def _of_forward(child: Any) -> str:
+    forward = swap.original_class(child).forward
+    if role := _FORWARDS.get(forward):
+        if role != "identity" and getattr(F, role) is not _FUNCTIONS[role]:
+            return "other"
+        return GELUS.get(child.approximate, "other") if role == "gelu" else role
+    if not is_leaf(child) or next(child.parameters(), None) is not None or stock.is_torchs(forward):
         return "other"
-    if found := _BY_FORWARD.get(forward):
-        if found == "linear":
-            return found if type(attribute(child, "weight")) in _PLAIN else "other"
-        return "other" if found == "norm" and len(child.normalized_shape) != 1 else found
-    if forward is nn.GELU.forward:
-        return GELUS.get(child.approximate, "other")
-    if child._modules or child._parameters or forward.__module__.startswith("torch.nn."):
-        return "other"
-    found = _gelus.get(child, None, _probe_gelu)[0]
+    found = _gelus.get(child, forward, torch.is_autocast_enabled("cuda"), _probe_gelu)[0]
     return found if found in GELUS.values() else "other"
 
 
-def dropout_p(child: Any) -> float:
-    """Of a module whose role is "dropout"."""
-    return float(child.p) if child.training else 0.0
-
-
-def is_centered(norm: nn.Module) -> bool:
-    return CENTERS[swap.original_class(norm).forward]
-
-
-def _probe_gelu(module: nn.Module, call: None, spies: list[Spy]) -> str:
-    def refuse(path: str, value: object) -> None:
-        raise Declined(f"it reads {path}")
-
-    spies.append(spy := Spy(module, refuse))
-    x = (probing.noise(2, 3, 50) * torch.tensor([0.1, 2.0, 20.0])[:, None]).requires_grad_()
-    with probing.unchanged(x), Audit(_ALLOWED):
-        y = spy.forward(x)
+def _probe_gelu(spy: Spy, autocast_on_gpu: bool) -> str:
+    audit = Audit(_ALLOWED - CASTS)  # so its result has its input's dtype, whatever that is
+    forward = spy.method(audit, refuse_tensors)
+    scales = torch.tensor([[0.1], [2.0], [20.0]], dtype=torch.float32)
+    x = (probing.noise(2, 3, 50) * scales).requires_grad_()
+    with probing.unchanged(x), audit:
+        y = forward(x)
+    if autocast_on_gpu and audit.names != {"gelu"}:
+        raise Declined("autocast may run a part of it in float32")
     ones = torch.ones_like(x)
     theirs = (y, *probing.gradients(y, [x], ones))
     for approximate, name in GELUS.items():
-        exact = F.gelu(x, approximate=approximate)
+        exact = torch.ops.aten.gelu(x, approximate=approximate)
         ours = (exact, *probing.gradients(exact, [x], ones))
         if all(torch.allclose(a, b, 1e-6, 5e-6) for a, b in zip(theirs, ours, strict=True)):
             return name

@@ -7,20 +7,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import attention, fusions, swap
-from normfuse.accelerate.swap import Finding, served
+from normfuse.accelerate import attention, limits, stock, swap
+from normfuse.accelerate.swap import Finding, Place, served
+
+_FORWARD = stock.forward(nn.MultiheadAttention)
+_FUNCTION = stock.function("multi_head_attention_forward")
 
 
-def _examine(module: nn.Module, parent: nn.Module | None) -> list[Finding]:
+def _is_torchs(module: nn.Module) -> bool:
+    forward = swap.original_class(module).forward
+    return forward is _FORWARD and F.multi_head_attention_forward is _FUNCTION
+
+
+def _examine(module: nn.Module, place: Place) -> list[Finding]:
     if not isinstance(module, nn.MultiheadAttention):
         return []
-    if swap.original_class(module).forward is not nn.MultiheadAttention.forward:
+    if not _is_torchs(module):
         return [Finding("attention", False, "it has a forward of its own")]
     note = "with need_weights, stock is the fastest, except for dropout on the CPU"
     return [Finding("attention", True, note)]
 
 
-def _forward(
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return _attention(module, *args, **kwargs) if _is_torchs(module) else NotImplemented
+
+
+def _attention(
     module: Any,
     /,
     query: Tensor,
@@ -32,8 +44,8 @@ def _forward(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> Any:
-    p = module.dropout if module.training else 0.0
-    if not (fusions.block_pays(module, query) and served(key) and served(value)):
+    p = swap.dropout_p(module, module.dropout, module.training)
+    if limits.is_small(module, query) or not (served(query) and served(key) and served(value)):
         return NotImplemented
     if not query.ndim == key.ndim == value.ndim:
         return NotImplemented
@@ -73,10 +85,10 @@ def _forward(
     is_causal = bool(is_causal) and key_padding_mask is None and not need_weights
     mask = None
     if attn_mask is not None and not is_causal:
-        mask = additive(attn_mask, query.dtype)
+        mask = _additive(attn_mask, query.dtype)
         mask = mask[None, None] if mask.ndim == 2 else mask.unflatten(0, (batch, heads))
     if key_padding_mask is not None:
-        padding = additive(key_padding_mask, query.dtype).reshape(batch, 1, 1, sources)
+        padding = _additive(key_padding_mask, query.dtype).reshape(batch, 1, 1, sources)
         mask = padding if mask is None else mask + padding
     if mask is not None and extras:
         mask = F.pad(mask, (0, len(extras)))
@@ -117,7 +129,7 @@ def _fits(mask: object, shapes: list[Any], query: Tensor) -> bool:
     return mask.shape in shapes and mask.dtype in (torch.bool, query.dtype)
 
 
-def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)

@@ -2,13 +2,14 @@
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import hf_layers, swap, walk
+from normfuse.accelerate import hf_layers, reporting, swap, walk
 from normfuse.accelerate.probing import noise
 
 # The relative L2 difference that rounding explains in a deep model, in the type's spacings.
@@ -16,50 +17,91 @@ _ROUNDINGS = {4: 1000, 2: 12}  # by the type's bytes
 _GRADIENT_FACTOR = 4
 
 
-class Verification(NamedTuple):
-    """The largest relative L2 difference of any output, and of any gradient."""
-
+class _Figures(NamedTuple):
     output_error: float
     gradient_error: float
     outputs: int  # how many tensors were compared
     gradients: int
 
 
+class Verification(_Figures):
+    """The largest relative L2 difference of any output, and of any gradient.
+
+    `not_run` has the module's name and the kind for all fused code that the input did not reach.
+    """
+
+    not_run: tuple[tuple[str, str], ...] = ()
+
+    def __repr__(self) -> str:
+        counts = Counter((reporting.pattern(name), kind) for name, kind in self.not_run)
+        lines = [f"not run: {kind} in {name} ({count})" for (name, kind), count in counts.items()]
+        return "\n".join([super().__repr__(), *lines])
+
+
 def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """Run `model(*args, **kwargs)` accelerated and as it was; compare outputs and gradients.
 
-    Raises AssertionError if they differ by more than rounding. Both runs are in eval mode, because
-    dropout masks differ. The model is left as it is; if it is not accelerated, what is checked is
-    `accelerate(model)`.
+    Raises AssertionError if they differ by more than rounding. The model runs in eval mode, and is
+    fused at any size. If it has dropout, it runs once more on training's kernels, dropping nothing.
+    The model is left as it is; if it is not accelerated, what is checked is `accelerate(model)`.
     """
     modes = {module: module.training for module in walk.checked("verify", model).modules()}
     try:
         with walk.rolled_back(model, always=True):
             if not any(map(swap.kinds_of, modes)):
                 walk.accelerate(model)
+            entries = reporting.report(model)
+            marks = {m: swap.Verified(kinds) for m in modes if (kinds := swap.kinds_of(m))}
             model.eval()
-            fused = _run(model, args, kwargs)
-            for module in modes:
-                if "unpad" in vars(module).pop(swap.MARK, ()):
+            for module, mark in marks.items():
+                del vars(module)[swap.MARK]
+                if "unpad" in mark and swap.handler_of(module) == "hf_layer":
                     vars(module)[swap.MARK] = (hf_layers.ZEROS_ONLY,)
             stock = _run(model, args, kwargs)
+
+            for module, mark in marks.items():
+                vars(module)[swap.MARK] = mark
+            errors = [_compared(model, _run(model, args, kwargs), stock)]
+            dropping = [mark for mark in marks.values() if mark.has_dropout]
+            # Each mask takes a seed, which would shift the model's own random numbers.
+            if dropping and not stock.is_random:
+                for mark in dropping:
+                    mark.with_dropout = True
+                errors.append(_compared(model, _run(model, args, kwargs), stock))
     finally:
         for module, training in modes.items():
             module.training = training
 
-    dtypes = {tensor.dtype for group in stock for tensor in group.values()}
+    output_error, gradient_error = map(max, zip(*errors, strict=True))
+    result = Verification(output_error, gradient_error, len(stock.outputs), len(stock.gradients))
+    named = {name: marks[module] for name, module in model.named_modules() if module in marks}
+    fused = [(e.name, e.kind) for e in entries if e.kind in named.get(e.name, ())]
+    result.not_run = (
+        *((name, kind) for name, kind in fused if kind not in named[name].ran),
+        *((name, "dropout") for name, m in named.items() if m.has_dropout and not m.with_dropout),
+    )
+    return result
+
+
+class _Run(NamedTuple):
+    outputs: dict[str, Tensor]
+    gradients: dict[str, Tensor]
+    is_random: bool  # whether it drew random numbers
+
+
+def _compared(model: nn.Module, fused: _Run, stock: _Run) -> tuple[float, float]:
+    dtypes = {tensor.dtype for group in stock[:2] for tensor in group.values()}
     dtypes |= {p.dtype for p in model.parameters() if p.is_floating_point()}
-    for device in {tensor.device.type for tensor in stock[0].values()} - {"meta"}:
+    for device in {tensor.device.type for tensor in stock.outputs.values()} - {"meta"}:
         dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
     allowed = max(torch.finfo(t).eps * _ROUNDINGS.get(t.itemsize, 1000) for t in dtypes)
-    errors = (
-        _worst("output", fused[0], stock[0], allowed),
-        _worst("the gradient of ", fused[1], stock[1], allowed * _GRADIENT_FACTOR),
+    return (
+        _worst("output", fused.outputs, stock.outputs, allowed),
+        _worst("the gradient of ", fused.gradients, stock.gradients, allowed * _GRADIENT_FACTOR),
     )
-    return Verification(*errors, len(stock[0]), len(stock[1]))
 
 
-def _run(model: nn.Module, args: Any, kwargs: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _run(model: nn.Module, args: Any, kwargs: Any) -> _Run:
     """Outputs and gradients by name. Arguments are copied, since a run may fill a cache."""
     arguments = _tensors([*args, kwargs], "argument")
     leaves = {
@@ -68,7 +110,9 @@ def _run(model: nn.Module, args: Any, kwargs: Any) -> tuple[dict[str, Tensor], d
     args, kwargs = copy.deepcopy((args, kwargs), {id(arguments[n]): t for n, t in leaves.items()})
     devices = list({p.device for p in model.parameters() if p.is_cuda})
     with torch.random.fork_rng(devices), torch.enable_grad():
+        before = _random_states(devices)
         outputs = _tensors(model(*args, **kwargs), "")
+        is_random = not all(map(torch.equal, before, _random_states(devices)))
         if not outputs:
             raise ValueError("verify: the model returned no floating-point tensor to compare")
         leaves = {n: t for n, t in (*model.named_parameters(), *leaves.items()) if t.requires_grad}
@@ -78,7 +122,12 @@ def _run(model: nn.Module, args: Any, kwargs: Any) -> tuple[dict[str, Tensor], d
             if terms and leaves
             else ()
         )
-    return {n: t.detach() for n, t in outputs.items()}, dict(zip(leaves, grads, strict=False))
+    outputs = {name: tensor.detach() for name, tensor in outputs.items()}
+    return _Run(outputs, dict(zip(leaves, grads, strict=False)), is_random)
+
+
+def _random_states(devices: list[torch.device]) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
 
 
 def _tensors(value: object, name: str) -> dict[str, Tensor]:

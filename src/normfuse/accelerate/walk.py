@@ -9,15 +9,16 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from normfuse.accelerate import (
-    chains,
+    blocks,
     hf_attention,
     hf_layers,
+    layer_probe,
     norms,
     swap,
     torch_attention,
-    torch_layers,
 )
-from normfuse.accelerate.swap import Finding
+from normfuse.accelerate.rules import in_place
+from normfuse.accelerate.swap import Finding, Place
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,13 +26,20 @@ Model = TypeVar("Model", bound=nn.Module)
 swap.HANDLERS.update(
     torch_norm=norms.TORCH,
     torch_attention=torch_attention.HANDLER,
-    torch_layer=torch_layers.HANDLER,
     hf_attention=hf_attention.HANDLER,
     hf_layer=hf_layers.HANDLER,
     gated_norm=norms.GATED,
     channel_norm=norms.CHANNELS,
     norm=norms.OTHER,
-    chain=chains.HANDLER,
+    chain=blocks.HANDLER,
+)
+_EXAMINED = tuple(swap.HANDLERS)
+swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
+
+# By each kind of work, the keyword of `accelerate` that asks for it.
+KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
+KEYWORDS |= dict.fromkeys(
+    ("layer_norm", "rms_norm", "channel_norm", "gated_norm", in_place.KIND), "norms"
 )
 
 
@@ -60,12 +68,12 @@ def accelerate(
         norms: LayerNorms and RMSNorms of any class, recognised by what they compute.
         residuals: Bias, dropout, addition and norm as one kernel.
         attention: SDPA where the call allows, and on the CPU, dropout that stores no mask.
-        mlp: Bias, GELU and dropout as one kernel, keeping one hidden tensor for backward.
+        mlp: Bias, GELU and dropout as one kernel, saving one hidden tensor for backward.
         unpad: BERT-family encoders skip padding tokens, and return zeros for them.
     """
-    flags = {"residual": residuals, "attention": attention, "mlp": mlp, "unpad": unpad}
-    flags |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), norms)
-    wanted = {kind for kind, on in flags.items() if on}
+    flags = {"norms": norms, "residuals": residuals, "attention": attention, "mlp": mlp}
+    flags["unpad"] = unpad
+    wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
     changes = []
     for _, module, handler, findings in sites("accelerate", model, wanted):
         kinds = [finding.kind for finding in findings if finding.fusable and finding.kind in wanted]
@@ -102,7 +110,7 @@ def rolled_back(model: nn.Module, always: bool) -> Iterator[None]:
     finally:
         for module, kind, kinds in before:
             if type(module) is not kind:
-                module.__class__ = kind
+                swap.set_class(module, kind)
             vars(module).pop(swap.MARK, None)
             vars(module).update({swap.MARK: kinds} if kinds else {})
 
@@ -110,13 +118,16 @@ def rolled_back(model: nn.Module, always: bool) -> Iterator[None]:
 def sites(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator[Site]:
     """Every module with something to say. Whole layers are probed only for the wanted kinds."""
     modules = dict(checked(caller, model).named_modules())
+    latest: dict[str, nn.Module] = {}  # by its parent's name, the last child so far
     for name, module in modules.items():
+        parent = name.rpartition(".")[0]
+        place = Place(modules.get(parent), latest.get(parent)) if name else Place(None, None)
+        latest.update({parent: module} if name else {})
         if not inspect.isfunction(inspect.getattr_static(swap.original_class(module), "forward")):
             continue  # TorchScript's
-        parent = modules.get(name.rpartition(".")[0]) if name else None
         taken = swap.handler_of(module)
-        for handler in [taken] if taken else swap.HANDLERS:
-            if findings := swap.HANDLERS[handler].examine(module, parent):
+        for handler in [taken] if taken else _EXAMINED:
+            if findings := swap.HANDLERS[handler].examine(module, place):
                 findings = [_confirmed(module, handler, each, wanted) for each in findings]
                 yield Site(name, module, handler, findings)
                 break
@@ -127,10 +138,10 @@ def _confirmed(module: nn.Module, handler: str, found: Finding, wanted: Collecti
     if not found.fusable:
         return found
     if swap.handler_of(module) is None:
-        if "forward" in vars(module):
+        if not swap.reaches_forward(module):
             reason = "its forward was replaced on the instance"
         elif parametrize.is_parametrized(module):
             reason = "it is parametrized, which needs its class to stay"
-    if handler == "hf_layer" and found.kind in wanted:
-        reason = reason or hf_layers.confirm(module, found.kind)
+    if handler == "hf_layer" and found.kind in ("attention", "unpad") and found.kind in wanted:
+        reason = reason or layer_probe.obstacle(module, found.kind)
     return Finding(found.kind, False, reason) if reason else found

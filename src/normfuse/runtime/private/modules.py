@@ -41,6 +41,22 @@ def is_hooked(module: nn.Module) -> bool:
     ) and bool(hooks_of(module))  # fmt: skip
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, which leaves no public trace."""
+    return module.__dict__.get("_compiled_call_impl") is not None
+
+
+def is_leaf(module: nn.Module) -> bool:
+    """`not any(module.children())`, without two generators on the path of every call."""
+    return not module.__dict__["_modules"]
+
+
+def registered(module: nn.Module) -> dict[str, Any]:
+    """The children by name. Unlike `getattr`, this runs no `__getattr__` of the model's."""
+    children: dict[str, Any] = module.__dict__["_modules"]
+    return children
+
+
 def attribute(module: nn.Module, name: str, default: object = None) -> Any:
     """`getattr`, which for a parameter or a child first spends a microsecond on failing."""
     state = module.__dict__
@@ -54,16 +70,11 @@ def unhooked_copy(module: nn.Module) -> nn.Module:
     """A shallow copy with no hooks, whose parameters and children can be replaced on their own."""
     twin = object.__new__(type(module))
     blank = vars(nn.Module())
-    kept = {name: vars(module)[name].copy() for name in ("_parameters", "_buffers", "_modules")}
-    vars(twin).update({**vars(module), **blank, **kept})
+    own = {name: vars(module)[name].copy() for name in ("_parameters", "_buffers", "_modules")}
+    vars(twin).update({**vars(module), **blank, **own, "training": module.training})
     for name in _REPLACEMENTS:
         vars(twin).pop(name, None)
     return twin
-
-
-def child_names(module: nn.Module) -> tuple[str, ...]:
-    """Unlike `named_children`, this lists a child that is there twice under both names."""
-    return tuple(module._modules)
 
 
 def loading_strictly() -> bool:

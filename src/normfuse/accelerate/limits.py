@@ -1,0 +1,35 @@
+"""The sizes below which Python costs more than fusing saves, in elements."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from normfuse.accelerate import swap
+
+# A block's operands are measured against the first two, and an activation's against the others.
+# The GPU's is an estimate.
+_FEWEST_IN_TRAINING, _FEWEST_IN_EVAL = 1 << 12, 1 << 15
+_FEWEST_DROPPED, _FEWEST_UNDROPPED, _FEWEST_ON_GPU = 1 << 14, 1 << 19, 1 << 22
+
+
+def fewest(block: nn.Module) -> int:
+    if swap.is_verified(block):
+        return 1
+    return _FEWEST_IN_TRAINING if block.training else _FEWEST_IN_EVAL
+
+
+def is_small(block: nn.Module, x: object) -> bool:
+    """Whether x is a floating-point tensor that is too small to fuse the block for."""
+    return type(x) is Tensor and x.numel() < fewest(block) and x.is_floating_point()
+
+
+def activation_pays(
+    block: nn.Module, shape: Sequence[int], on_cpu: bool, function: str, dropout_p: float
+) -> bool:
+    elements = math.inf if swap.is_verified(block) else math.prod(shape)
+    if function in ("identity", "relu") and not (dropout_p and on_cpu):
+        return False
+    if not on_cpu:  # a GPU's own GELU runs at memory speed, so only dropout leaves passes to save
+        return dropout_p > 0 and elements >= _FEWEST_ON_GPU
+    return elements >= (_FEWEST_DROPPED if dropout_p else _FEWEST_UNDROPPED)

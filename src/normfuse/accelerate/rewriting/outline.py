@@ -1,0 +1,121 @@
+"""What a module's sites would meet if it were called now. Nothing runs.
+
+This decides which modules are swapped and what the report says. No result depends on it: each site
+looks again at every call.
+"""
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from normfuse.accelerate.rewriting import flow
+from normfuse.accelerate.rewriting.engine import Body, Rewriter
+from normfuse.runtime.private.modules import registered
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Step(NamedTuple):
+    function: Callable[..., Any]  # the site's
+    callees: Sequence[Any]  # several for a site in a loop over children
+    consumers: Sequence[Any] = ()  # the callees of the site that takes its result
+    multiplied: bool = False  # whether its result is a factor of a product
+
+
+class Outline(NamedTuple):
+    module: nn.Module
+    steps: Sequence[Step]  # in written order, with those of its methods in their places
+    previous: nn.Module | None  # the sibling before it
+    of: Callable[[nn.Module], Sequence[Step]]  # gives another module's steps
+
+
+def peek(holder: object, name: str) -> Any:
+    """An attribute, without running a property. Raises AttributeError if it would take one."""
+    if isinstance(holder, nn.Module) and name in (children := registered(holder)):
+        return children[name]
+    state = getattr(holder, "__dict__", {})
+    if name in state:
+        return state[name]
+    value = inspect.getattr_static(holder, name)
+    if hasattr(type(value), "__get__") or isinstance(holder, ModuleType):
+        raise AttributeError(name)
+    return value
+
+
+def method_of(body: Body, node: ast.AST) -> FunctionType | None:
+    """The function behind `self.name` or `super().name`, if it is the model's own code."""
+    classes = list(body.owner.__mro__)
+    match node:
+        case ast.Attribute(ast.Name(id=holder), name) if holder == body.self:
+            pass
+        case ast.Attribute(ast.Call(func=ast.Name(id="super")), name):
+            names = [each.__name__ for each in classes]
+            owner = body.definition.owner
+            classes = classes[names.index(owner) + 1 :] if owner in names else []
+        case _:
+            return None
+    # Bases behind the last forward are frameworks, whose long files are not worth reading.
+    while classes and (classes[-1] is nn.Module or "forward" not in vars(classes[-1])):
+        classes.pop()
+    found = next((vars(each)[name] for each in classes if name in vars(each)), None)
+    return found if isinstance(found, FunctionType) else None
+
+
+def steps(rewriter: Rewriter, module: nn.Module, body: Body, *callers: Body) -> Iterator[Step]:
+    for node, site in body.sites.items():
+        if method := method_of(body, getattr(node, "func", node)):
+            inner = rewriter.body(body.owner, method)
+            if not isinstance(inner, str) and inner not in (body, *callers):
+                yield from steps(rewriter, module, inner, body, *callers)
+            continue
+        taker = body.sites.get(body.consumers.get(node, body.tree))
+        callees, consumers = (
+            [value for each in expressions for value in _values(each, module, body)]
+            for expressions in (site.callees, taker.callees if taker else ())
+        )
+        parent = body.parents.get(node)
+        multiplied = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mult)
+        yield Step(site.function, callees, consumers, multiplied)
+
+
+def _values(node: ast.AST, module: nn.Module, body: Body) -> list[Any]:
+    """All that an expression may stand for."""
+    match node:
+        case ast.Name(id=name) if name == body.self:
+            return [module]
+        case ast.Name(id=name) if name in body.locals:
+            return list(_bound(name, module, body))
+        case ast.Name(id=name):
+            return [body.function.__globals__.get(name)]
+        case ast.Attribute(holder, name):
+            found = []
+            for each in _values(holder, module, body):
+                try:
+                    found.append(peek(each, name))
+                except AttributeError:
+                    continue
+            return found
+        case ast.Subscript(holder):
+            return [item for each in _values(holder, module, body) for item in _items(each)]
+    return []
+
+
+def _bound(name: str, module: nn.Module, body: Body) -> Iterator[Any]:
+    """The children that a loop or an assignment may put in a variable."""
+    for node in body.nodes:
+        if isinstance(node, ast.For) and name in flow.writes(node.target):
+            for each in ast.walk(node.iter):
+                if isinstance(each, ast.Attribute) and flow.root(each) == body.self:
+                    yield from (i for value in _values(each, module, body) for i in _items(value))
+        elif isinstance(node, ast.Assign) and flow.assigned(node) == name:
+            if flow.root(node.value) == body.self:
+                yield from _values(node.value, module, body)
+
+
+def _items(container: object) -> Iterator[Any]:
+    for child in container.children() if isinstance(container, _CONTAINERS) else ():
+        yield from _items(child) if isinstance(child, nn.ModuleList) else [child]

@@ -1,0 +1,146 @@
+"""From a live function to its syntax tree, and from an edited tree back to a function."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+_ANNOTATIONS = __future__.annotations.compiler_flag
+
+
+class NotRewritable(Exception):
+    """Why a function is left to run as it was written."""
+
+
+class Definition(NamedTuple):
+    tree: ast.FunctionDef
+    owner: str  # the class around it, by which Python mangles private names
+
+
+def definition(function: FunctionType) -> Definition:
+    """A fresh tree, from text that is known to compile to the code that is running."""
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    if not text:
+        raise NotRewritable("the source of its forward is not available")
+    codes, definitions = _parsed(text, code.co_filename)
+    found = definitions.get((code.co_name, code.co_firstlineno), [])
+    if code not in codes or len(found) != 1:
+        raise NotRewritable("the source of its forward is not the code that is running")
+    node, owner = copy.deepcopy(found[0])
+    tree: Any = ast.copy_location(ast.parse("def _(): pass").body[0], node)
+    tree.name, tree.args, tree.body = code.co_name, node.args, node.body
+    if isinstance(node, ast.Lambda):
+        tree.body = [ast.copy_location(ast.Return(node.body), node.body)]
+    return Definition(tree, owner)
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str, filename: str) -> tuple[set[CodeType], dict[tuple[str, int], list[Any]]]:
+    """Every code object of a file, and every function's node by its name and first line."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the import has shown them
+            tree = ast.parse(text, filename)
+            codes = set(_nested(compile(tree, filename, "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return set(), {}
+    definitions: dict[tuple[str, int], list[Any]] = {}
+    pending: list[tuple[ast.AST, str]] = [(tree, "_")]
+    while pending:
+        node, owner = pending.pop()
+        if isinstance(node, ast.Lambda):
+            definitions.setdefault(("<lambda>", node.lineno), []).append((node, owner))
+        elif isinstance(node, ast.FunctionDef):
+            line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            definitions.setdefault((node.name, line), []).append((node, owner))
+        elif isinstance(node, ast.ClassDef):
+            owner = node.name
+        pending += [(child, owner) for child in ast.iter_child_nodes(node)]
+    return codes, definitions
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def compiled(
+    function: FunctionType, edited: Definition, constants: Mapping[str, object]
+) -> FunctionType:
+    """The edited function, with the original's globals, closure, file and line numbers.
+
+    `constants` become free variables, so that nothing is added to the model's globals.
+    """
+    original, (tree, owner) = function.__code__, edited
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {name: CellType(value) for name, value in constants.items()}
+    # The scaffold is compiled and never run. It gives each name the scope that it had.
+    declaration = "pass" if owner in cells else f"global {owner}"
+    scaffold: Any = ast.parse(f"def _({', '.join(cells)}):\n {declaration}\n class {owner}: pass")
+    scaffold.body[0].body[1].body = [tree]
+    flags = original.co_flags & _ANNOTATIONS
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        code = compile(
+            ast.fix_missing_locations(scaffold), original.co_filename, "exec", flags, True
+        )
+    for _ in ("scaffold", "class", "function"):  # a default's lambda comes before its function
+        code = [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
+    return _like(function, code, [cells.get(name, CellType()) for name in code.co_freevars])
+
+
+def decorator_chain(function: Any) -> list[FunctionType]:
+    """The function and all that it wraps, outermost first."""
+    chain = [function]
+    while isinstance(chain[-1], FunctionType):
+        inner = getattr(chain[-1], "__wrapped__", None)
+        if inner is None:
+            return chain
+        if inner in chain or not holds(chain[-1], inner):
+            break
+        chain.append(inner)
+    raise NotRewritable("its forward has a decorator that cannot be copied")
+
+
+def holds(function: FunctionType, value: object) -> bool:
+    """Whether the value is in the function's closure."""
+    return any(contents(cell) is value for cell in function.__closure__ or ())
+
+
+def contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable is not bound yet
+        return None
+
+
+def rewrapped(wrapper: Any, inner: object, itself: bool = False) -> FunctionType:
+    """A decorator's wrapper around another function. The decorator does not run again.
+
+    With `itself`, where the wrapper refers to itself, the copy refers to the copy.
+    """
+    own = CellType()
+    replacements = {id(wrapper.__wrapped__): CellType(inner)}
+    if itself:
+        replacements[id(wrapper)] = own
+    cells = [replacements.get(id(contents(cell)), cell) for cell in wrapper.__closure__]
+    own.cell_contents = result = _like(wrapper, wrapper.__code__, cells)
+    return result
+
+
+def _like(function: FunctionType, code: CodeType, cells: list[CellType]) -> FunctionType:
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
+    # The very same __dict__, for a decorator that keeps state on the function.
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(result, name, getattr(function, name))
+    return result

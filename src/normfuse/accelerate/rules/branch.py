@@ -1,0 +1,108 @@
+"""A linear layer and a dropout wait for what follows, which may take over the bias and the mask."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from normfuse.accelerate import limits, swap
+from normfuse.accelerate.rewriting.calls import Deferred, computed
+from normfuse.accelerate.rewriting.engine import Frame, Rule
+from normfuse.accelerate.roles import Callee
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime import activation
+
+# The live results of the activation kernel, which a linear layer need not save.
+activated = WeakIdKeyDictionary()
+
+
+@dataclass(eq=False)
+class Branch(Deferred):
+    """`dropout(function(linear(input)))`, where any of the three may be absent."""
+
+    frame: Frame
+    input: Tensor
+    linear: Any = None
+    function: str = "identity"
+    dropout_p: float = 0.0
+    written: tuple[Callee, ...] = ()  # the calls after the linear layer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.input.shape
+        return (*shape[:-1], self.linear.weight.shape[0]) if self.linear else tuple(shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.linear and swap.autocast_dtype(self.input.device)) or self.input.dtype
+
+    def then(self, callee: Callee, **changes: Any) -> "Branch":
+        return replace(self, written=(*self.written, callee), **changes)
+
+    def without_bias(self) -> tuple[Tensor, Tensor | None]:
+        """The product, and the bias that is yet to be added to it."""
+        if self.linear is None:
+            return self.input, None
+        return self._product(None), self.linear.bias
+
+    def compute(self) -> Tensor:
+        # A linear layer would save a lone dropout's input, which stock leaves free to change.
+        alone = self.linear is None and self.function == "identity"
+        wanted = "mlp" in self.frame.kinds and (not alone or self.input in activated)
+        return self.run("mlp" if wanted else None)
+
+    def run(self, kind: str | None) -> Tensor:
+        """On the kernel, if that pays and there is a kind of work to put it down to."""
+        module, function, p = self.frame.module, self.function, self.dropout_p
+        # The kernel's result is contiguous, and stock's has its input's strides.
+        if kind and (self.linear or self.input.is_contiguous()):
+            if limits.activation_pays(module, self.shape, self.input.is_cpu, function, p):
+                result = activation.activate(*self.without_bias(), function, p)
+                activated[result] = True
+                if kind == "mlp":
+                    swap.note(module, kind)
+                return result
+        result = self._product(self.linear.bias) if self.linear else self.input
+        for callee in self.written:
+            result = callee.function(result, *callee.args, **callee.kwargs)
+        return result
+
+    def _product(self, bias: Tensor | None) -> Tensor:
+        if self.input in activated:
+            swap.note(self.frame.module, "mlp")
+        return activation.linear(self.input, self.linear.weight, bias)
+
+
+def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
+    if callee.role == "identity":
+        return x
+    if callee.role == "linear":
+        x = computed(x)
+        return Branch(frame, x, callee.function) if _fits(callee.function, x) else None
+    if callee.role != "dropout":
+        return None
+    if isinstance(x, Branch) and not x.dropout_p:
+        return x.then(callee, dropout_p=callee.dropout_p)
+    if callee.in_place:
+        return None
+    return Branch(frame, computed(x)).then(callee, dropout_p=callee.dropout_p)
+
+
+def _fits(linear: Any, x: Tensor) -> bool:
+    """Whether the layer is sure to accept x. If not, it is called, and raises on its own line."""
+    weight, bias = linear.weight, linear.bias
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1] or 0 in weight.shape:
+        return False
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    dtypes = KERNEL_DTYPES if swap.autocast_dtype(x.device) else (x.dtype,)
+    return all(
+        each.dtype in dtypes and each.device == x.device and each.layout is torch.strided
+        for each in (weight, bias)
+        if each is not None
+    )
+
+
+RULE = Rule(("mlp", "residual"), on_call=_on_call)

@@ -1,0 +1,108 @@
+"""Linear, activation, dropout, linear.
+
+Bias, activation and dropout run as one kernel. The second linear layer saves that kernel's input
+and recomputes its own, also where it belongs to another module.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+
+from normfuse.accelerate import overwritten, roles, swap
+from normfuse.accelerate.rewriting import calls
+from normfuse.accelerate.rewriting.engine import Frame, Rule
+from normfuse.accelerate.rewriting.outline import Outline, Step
+from normfuse.accelerate.roles import GELUS, Callee
+from normfuse.accelerate.rules.branch import Branch, activated
+from normfuse.accelerate.swap import Finding
+from normfuse.runtime import activation
+from normfuse.runtime.private.calls import UnobservingMode
+from normfuse.runtime.private.modules import is_compiled
+
+_LETTERS = {"linear": "L", "dropout": "D", "identity": "", "relu": "R"}
+_LETTERS |= dict.fromkeys(GELUS.values(), "G")
+_ACTIVATION = re.compile("(?i)[erig]lu|swish|mish|activation")
+
+
+def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
+    role = callee.role
+    if role == "relu" or role in GELUS.values():
+        if isinstance(x, Branch) and x.linear and not x.written:
+            return x.then(callee, function=role)
+        # The kernel saves its input. Stock's ReLU does not, so that one must be a temporary.
+        if role != "relu" and not overwritten.is_marked(x := calls.computed(x)):
+            return Branch(frame, x).then(callee, function=role)
+    elif role == "other" and isinstance(child := callee.function, nn.Module):
+        inner = None if is_compiled(child) else roles.beneath_wrappers(child)
+        if inner in GELUS.values() or (
+            inner in ("linear", "dropout") and calls.computed(x) in activated
+        ):
+            x = calls.computed(x)
+            with _Inside(frame):
+                return child(x, *callee.args, **callee.kwargs)
+    return None
+
+
+class _Inside(UnobservingMode):
+    """Fuses the function that a child calls, where the child has hooks or an adapter to run."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__()
+        self._frame = frame
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if args and (func is F.gelu or func is F.dropout):
+            return calls.call(self._frame, False, func, *args, **kwargs or {})
+        if func is F.linear and len(args) == 3 and args[0] in activated:
+            x, weight, bias = args
+            if roles.are_plain(weight, bias) and weight.ndim == 2:
+                swap.note(self._frame.module, "mlp")
+                # A view, as stock saves, outlasts a hook that empties the parameter.
+                return activation.linear(x, weight.view_as(weight), bias)
+        return func(*args, **kwargs or {})
+
+
+def _letters(steps: Sequence[Step]) -> tuple[str, list[Any]]:
+    """A letter for each callee, and the callees. "g" is a GELU that gates a product."""
+    found = []
+    for step in steps:
+        for callee in step.callees if step.function is calls.call else ():
+            role = roles.beneath_wrappers(callee)
+            name = getattr(callee, "__name__", type(callee).__name__)
+            letter = _LETTERS.get(role, "a" if _ACTIVATION.search(name) else "x")
+            if letter:
+                found.append(("g" if letter == "G" and step.multiplied else letter, callee))
+    return "".join(letter for letter, _ in found), [callee for _, callee in found]
+
+
+def _activated_width(outline: Outline, module: object) -> object:
+    """The width of a module's result, if it ends with a linear layer and a GELU."""
+    letters, callees = _letters(outline.of(module)) if isinstance(module, nn.Module) else ("", [])
+    found = re.search("LGD?$", letters)
+    return found and getattr(callees[found.start()], "out_features", None)
+
+
+def _examine(outline: Outline) -> list[Finding]:
+    letters, callees = _letters(outline.steps)
+    if re.search("[Lxa]G|LRD", letters):
+        return [Finding("mlp", True)]
+    if re.search("[Lx]g", letters):
+        return [Finding("mlp", True, "it is gated, so only its GELU is fused")]
+    for found in re.finditer("(^|[xa])D?L", letters):
+        before = callees[found.start()] if found[1] else outline.previous
+        width = getattr(callees[found.end() - 1], "in_features", None)
+        if width and _activated_width(outline, before) == width:
+            return [Finding("mlp", True)]
+    if found := re.search("L+([aR])D?L", letters):
+        callee = callees[found.start(1)]
+        name = getattr(callee, "__name__", type(callee).__name__)
+        return [Finding("mlp", False, f"it has {name}; GELU is fused, and ReLU before a dropout")]
+    return []
+
+
+RULE = Rule(("mlp",), on_call=_on_call, examine=_examine)

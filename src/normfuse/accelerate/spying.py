@@ -1,0 +1,338 @@
+"""Runs a function on stand-ins for all that it can reach, and remembers what it read.
+
+The function can change nothing and call nothing with an effect, so a probe leaves no trace. Its
+verdict holds while every value that it read stays the same: attributes, globals, closures, defaults
+and the code itself. Any other value is probed anew.
+"""
+
+import builtins
+import dis
+import enum
+import functools
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+)
+from typing import Any, Generic, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Parameter
+
+from normfuse.accelerate import stock, swap
+from normfuse.accelerate.audit import Audit, name_of, refuse_lengths
+from normfuse.accelerate.probing import Declined, Found, isolated
+from normfuse.accelerate.rewriting.source import contents
+from normfuse.runtime.private.modules import attribute
+
+SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+_ABSENT = object()
+_BUILTINS = frozenset(
+    "abs all any bool callable dict enumerate float getattr hasattr int len list max min pow "
+    "reversed round slice sorted str sum tuple zip".split()
+)
+_CLASSES = (Tensor, Parameter, torch.finfo, torch.autocast, torch.dtype)
+_AUTOCAST_QUERIES = frozenset(
+    "is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype get_autocast_gpu_dtype "
+    "get_autocast_cpu_dtype".split()
+)
+_MOST_KEYS, _MOST_VERDICTS = 4096, 8
+
+Substitute = Callable[[str, Any], Any]
+
+
+class _Guard(NamedTuple):
+    """A value that was read from outside the module."""
+
+    read: Callable[[], Any]
+    value: Any  # or a new object in place of a container, whose identity says nothing
+    signature: Any
+
+
+def refuse_tensors(path: str, value: object) -> NoReturn:
+    raise Declined(f"it reads {path}")
+
+
+class Spy:
+    def __init__(self, module: nn.Module, function: Any) -> None:
+        self.module, self.function = module, function
+        self.paths: dict[str, None] = {}  # of the attributes read, from the module
+        self.guards: dict[Hashable, _Guard] = {}
+        self._targets: dict[int, tuple[Any, Any]] = {}  # by a stand-in's id: it, and its target
+        self._copies: dict[FunctionType, FunctionType] = {}
+
+    def method(
+        self, audit: Audit, substitute: Substitute, replacements: Mapping[Any, Any] | None = None
+    ) -> Callable[..., Any]:
+        """The function, with a stand-in for the module as its first argument.
+
+        `substitute` is given the path and value of each tensor and child, for a replacement.
+        `replacements` holds functions to call in place of others.
+        """
+        self._allowed, self._substitute = audit.allowed | _AUTOCAST_QUERIES, substitute
+        self._replacements = {attribute: _any_attribute, **(replacements or {})}
+        self._self = self._stand_in(self.module, "self", "")
+        return functools.partial(self._shown(self.function, "its forward", None), self._self)
+
+    def _guarded(self, holder: object, name: str, read: Callable[[], Any]) -> Any:
+        value = read()
+        fixed = object() if isinstance(value, (list, dict, tuple)) else value
+        self.guards[id(holder), name] = _Guard(read, fixed, _signature(value, id))
+        return value
+
+    def _shown(self, value: Any, label: str, path: str | None) -> Any:
+        """What the function gets for a value. `path` leads to it from the module, if one does."""
+        if isinstance(value, SCALARS):
+            return value
+        if isinstance(value, (Tensor, nn.Module)):
+            return (self._substitute if path else refuse_tensors)(path or label, value)
+        if isinstance(value, (tuple, list)):
+            return tuple(self._shown(each, label, None) for each in value)
+        if isinstance(value, dict):
+            return MappingProxyType({k: self._shown(v, label, None) for k, v in value.items()})
+        if isinstance(value, functools.partial):
+            function, args, keywords = self._shown(
+                (value.func, value.args, value.keywords), label, None
+            )
+            return functools.partial(function, *args, **keywords)
+        if isinstance(value, (FunctionType, BuiltinFunctionType)):
+            return self._callable(value)
+        if isinstance(value, MethodType):
+            raise Declined(f"it calls {label}")
+        if isinstance(value, type):
+            if value in _CLASSES or issubclass(value, Exception):
+                return value
+            if issubclass(value, torch.autograd.Function):
+                raise Declined("it has a backward of its own")
+        elif isinstance(value, Collection):
+            raise Declined(f"it reads {label}, a {type(value).__name__}")
+        return self._stand_in(value, label, None if path is None else f"{path}.")
+
+    def _callable(self, function: Any) -> Any:
+        if function in self._replacements:
+            return self._replacements[function]
+        home = stock.home(function) or function.__module__ or ""
+        native = isinstance(function, BuiltinFunctionType)
+        if not native and home not in ("torch.nn.functional", "torch.functional"):
+            return self._copy(function)
+        if home == "math":
+            return _without_lengths(function)
+        if home.partition(".")[0] == "torch" and name_of(function) in self._allowed:
+            return function
+        raise Declined(f"it uses {name_of(function)}")
+
+    def _copy(self, function: FunctionType) -> FunctionType:
+        """The same code, with globals, a closure and defaults that are watched."""
+        if function in self._copies:
+            return self._copies[function]
+        code, defaults, keywords = (
+            self._guarded(function, name, functools.partial(getattr, function, name))
+            for name in ("__code__", "__defaults__", "__kwdefaults__")
+        )
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        owner = contents(cells["__class__"]) if "__class__" in cells else None
+        closure = tuple(CellType() for _ in cells)
+        scope = _Globals(functools.partial(self._global, function.__globals__, owner))
+        scope["__builtins__"] = {"__import__": self._import}
+        copy = self._copies[function] = FunctionType(code, scope, None, None, closure)
+        if writes_outside(code, code.co_freevars):
+            raise Declined("it changes a variable outside itself")
+        for (name, cell), new in zip(cells.items(), closure, strict=True):
+            value = self._guarded(cell, name, functools.partial(contents, cell))
+            new.cell_contents = value if name == "__class__" else self._shown(value, name, None)
+        copy.__defaults__ = self._shown(defaults, "a default", None)
+        copy.__kwdefaults__ = dict(self._shown(keywords or {}, "a default", None))
+        return copy
+
+    def _global(self, scope: dict[str, Any], owner: type | None, name: str) -> Any:
+        value = self._guarded(scope, name, functools.partial(scope.get, name, _ABSENT))
+        if value is not _ABSENT:
+            return self._shown(value, name, None)
+        own = {
+            "type": self._type,
+            "isinstance": self._isinstance,
+            "super": functools.partial(self._super, owner),
+            "range": _without_lengths(range),
+        }
+        value = own.get(name, getattr(builtins, name, None))
+        error = isinstance(value, type) and issubclass(value, Exception)
+        if name in own or name in _BUILTINS or error:
+            return value
+        raise Declined(f"it uses {name}")
+
+    def _import(self, name: str, scope: Any, _: Any, names: Any, level: int) -> Any:
+        # A real import could wait for a lock that the caller holds.
+        if level or name not in sys.modules:
+            raise Declined(f"it imports {name}")
+        return self._shown(sys.modules[name if names else name.partition(".")[0]], name, None)
+
+    def _real(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._real, value))
+        return self._targets.get(id(value), (None, value))[1]
+
+    def _type(self, value: Any) -> Any:
+        real = self._real(value)
+        if real is value:
+            return type(value)
+        kind = swap.original_class(real) if real is self.module else type(real)
+        return self._stand_in(kind, kind.__name__, None)
+
+    def _isinstance(self, value: Any, kinds: Any) -> bool:
+        if isinstance(value, (Tensor, tuple)) and self._real(kinds) is not Tensor:
+            raise Declined("it depends on the class of a value")  # which its stand-in lacks
+        return isinstance(self._real(value), self._real(kinds))
+
+    def _super(self, owner: Any, *given: Any) -> Any:
+        owner, instance = self._real(given) if given else (owner, self.module)
+        if instance is not self.module:
+            raise Declined("it calls another object's base class")
+        parent = super(owner, swap.original_class(self.module))
+
+        def read(_: object, name: str) -> Any:
+            value = self._guarded(parent, name, functools.partial(getattr, parent, name))
+            return MethodType(self._callable(value), self._self)
+
+        return type("Super", (), {"__getattribute__": read})()
+
+    def _stand_in(self, target: Any, label: str, prefix: str | None) -> Any:
+        """`prefix` starts the paths of its attributes, if it is reached from the module."""
+
+        def read(stand_in: object, name: str) -> Any:
+            if name == "__class__":
+                return self._type(stand_in)
+            kind = swap.original_class(target) if target is self.module else type(target)
+            if isinstance(getter := getattr(kind, name, None), property) and getter.fget:
+                self._guarded(kind, name, functools.partial(getattr, kind, name, None))
+                return self._callable(getter.fget)(stand_in)
+            path = None if prefix is None else prefix + name
+            if path is None:
+                value = self._guarded(target, name, functools.partial(_step, target, name))
+            else:
+                self.paths[path] = None
+                value = _step(target, name)
+            if value is _ABSENT:
+                raise AttributeError(name)
+            if isinstance(value, MethodType) and value.__self__ is target:
+                return MethodType(self._callable(value.__func__), stand_in)
+            return self._shown(value, f"{label}.{name}", path)
+
+        def refuse(*_: object, **__: object) -> NoReturn:
+            raise Declined(f"it changes or depends on the state of {label}")
+
+        refused = "setattr delattr bool eq call enter getitem setitem iter hash repr".split()
+        methods = {f"__{name}__": refuse for name in refused}
+        stand_in = type("StandIn", (), {"__getattribute__": read, **methods})()
+        self._targets[id(stand_in)] = stand_in, target
+        return stand_in
+
+
+class _Globals(dict[str, Any]):
+    """CPython asks a subclass of dict for each global and builtin that it lacks."""
+
+    def __init__(self, read: Callable[[str], Any]) -> None:
+        self._read = read
+
+    def __missing__(self, name: str) -> Any:
+        return self._read(name)
+
+
+def writes_outside(code: CodeType, free: Collection[str]) -> bool:
+    """Whether the code, or a function inside it, assigns a global or one of these variables."""
+    for step in dis.get_instructions(code):
+        action, _, scope = step.opname.partition("_")
+        if action in ("STORE", "DELETE"):
+            if scope == "GLOBAL" or (scope == "DEREF" and step.argval in free):
+                return True
+    return any(writes_outside(c, free) for c in code.co_consts if isinstance(c, CodeType))
+
+
+def _without_lengths(function: Any) -> Callable[..., Any]:
+    def checked(*args: Any) -> Any:
+        refuse_lengths(*args)
+        return function(*args)
+
+    return checked
+
+
+def _any_attribute(holder: object, name: str, default: object = None) -> Any:
+    return getattr(holder, name, default)
+
+
+def _step(holder: object, name: str) -> Any:
+    return getattr(holder, name, _ABSENT)
+
+
+def _signature(value: Any, of_object: Callable[[Any], Any] = type) -> Any:
+    """What a probe could tell about a value. An object's attributes have their own signatures."""
+    kind = type(value)
+    if kind is Parameter or kind is Tensor:
+        return value.shape, value.dtype
+    if isinstance(value, Tensor):
+        return kind, value.shape, value.dtype
+    if isinstance(value, SCALARS):
+        return kind, value
+    if kind is MethodType:
+        return (value.__func__,)
+    if isinstance(value, (tuple, list)):
+        return tuple(_signature(each, id) for each in value)
+    if isinstance(value, dict):
+        return _signature(list(value.items()))
+    if isinstance(value, functools.partial):
+        return _signature((value.func, value.args, value.keywords))
+    if isinstance(value, (FunctionType, BuiltinFunctionType, type)) or value is _ABSENT:
+        return value
+    return of_object(value)
+
+
+class Memo(Generic[Found]):
+    """Verdicts by class, function, call, and what the function read."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Hashable, dict[tuple[str, ...], dict[Hashable, Any]]] = {}
+
+    def get(
+        self, module: nn.Module, function: Any, call: Any, probe: Callable[[Spy, Any], Found]
+    ) -> tuple[Found | str, dict[str, Any]]:
+        """The verdict, and the present value of each attribute that it rests on."""
+        tables = self._tables.get(subject := (swap.original_class(module), function))
+        for paths, table in tables.items() if tables else ():
+            key, values = _look(module, call, paths)
+            for found, guards in table.get(key, ()):
+                for read, value, signature in guards:
+                    if (now := read()) is not value and _signature(now, id) != signature:
+                        break
+                else:
+                    return found, values
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph is being captured", {}
+
+        spy = Spy(module, function)
+        found = isolated(lambda: probe(spy, call))
+        key, values = _look(module, call, spy.paths)
+        tables = dict(tables or {})  # other threads may be reading it
+        table = tables.setdefault(tuple(values), {})
+        for full in (each for each in (table, self._tables) if len(each) >= _MOST_KEYS):
+            full.clear()
+        table[key] = [(found, tuple(spy.guards.values())), *table.get(key, ())][:_MOST_VERDICTS]
+        self._tables[subject] = tables
+        return found, values
+
+
+def _look(module: nn.Module, call: Hashable, paths: Iterable[str]) -> tuple[Hashable, Any]:
+    key: list[Hashable] = [call]
+    values: dict[str, Any] = {}
+    for path in paths:
+        if "." in path:
+            value: Any = functools.reduce(_step, path.split("."), module)
+        else:
+            value = attribute(module, path, _ABSENT)
+        values[path] = value
+        key.append(value if type(value) is float else _signature(value))
+    return tuple(key), values
