@@ -187,17 +187,22 @@ def test_the_report_gives_each_reason():
     patched.forward = lambda x: x
     parts = {"[red]a": nn.RMSNorm(8), "b": Doubling(8), "c": normfuse.LayerNorm(8), "d": patched}
     model = nn.ModuleDict(parts | {"stack": nn.Sequential(nn.LayerNorm(8), nn.LayerNorm(8))})
-    assert not any(entry.applied for entry in report(accelerate(model, norms=False)))
+    assert report(accelerate(model, norms=False))[0][2:] == (
+        False,
+        "accelerate has not run with norms=True",
+    )
     assert [(e.name, e.kind, e.applied, e.reason) for e in report(accelerate(model))] == [
         ("[red]a", "rms_norm", True, ""),
         ("b", "norm", False, "its outputs match no LayerNorm or RMSNorm"),
-        ("c", "layer_norm", False, "it is normfuse's own, and fused already"),
+        ("c", "layer_norm", True, "it is normfuse's own"),
         ("d", "layer_norm", False, "its forward was replaced on the instance"),
         ("stack.0", "layer_norm", True, ""),
         ("stack.1", "layer_norm", True, ""),
     ]
     text = str(report(model))
-    assert "3 of 6 fused" in text and "[red]a" in text and "stack.*" in text
+    assert "4 of 6 fused" in text and "stack" not in text
+    text = str(report(restore(model)))
+    assert "[red]a" in text and text.count("stack.*") == 1
 
 
 def test_a_failure_partway_changes_nothing(model, monkeypatch):

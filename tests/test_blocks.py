@@ -48,10 +48,10 @@ BLOCKS = {
     "bert": lambda m, x, r: m.norm(m.drop(m.dense(x)) + r),
     "swapped": lambda m, x, r: m.norm(r + F.dropout(m.dense(x), m.p, m.training)),
     "no dropout": lambda m, x, r: m.norm(m.dense(x) + r),
+    "scaled": lambda m, x, r: m.norm(m.drop(m.dense(x)) + 2 * r),
 }
 NOT_BLOCKS = {
     "pre-norm": lambda m, x, r: m.norm(m.drop(m.dense(x))) + r,
-    "scaled": lambda m, x, r: m.norm(m.drop(m.dense(x)) + 2 * r),
     "no residual": lambda m, x, r: m.norm(m.drop(m.dense(x))),
     "dropout last": lambda m, x, r: m.norm(m.drop(m.dense(x) + r)),
     "alpha": lambda m, x, r: m.norm(torch.add(m.dense(x), r, alpha=2)),
@@ -269,7 +269,7 @@ def test_a_layer_under_autocast(norm_first, native):
     x = native.randn(5, 3, 16, grad=True)
     with torch.autocast(native.device.type, torch.bfloat16):
         assert verify(layer.to(native.device), x, x).gradients == 20
-    assert native.calls["backward"] == 3
+    assert native.calls["backward"] == 2 * 3  # without dropout, and with
 
 
 def test_a_replaced_attention_gets_the_masks_that_stock_gives():
@@ -282,11 +282,11 @@ def test_a_replaced_attention_gets_the_masks_that_stock_gives():
     assert_alike(stock, fused, torch.randn(5, 3, 16), src_key_padding_mask=torch.rand(3, 5) < 0.5)
 
 
-def test_a_layer_with_its_own_block_is_left_alone():
+def test_a_layer_with_its_own_block_runs_it(calls):
     class Layer(nn.TransformerEncoderLayer):
         def _ff_block(self, x):
             return -super()._ff_block(x)
 
-    stock, fused = pair(Layer(16, 2, 32, 0.0))
+    stock, fused = pair(Layer(16, 2, 32, 0.0), norms=False)
     assert_alike(stock, fused, torch.randn(5, 3, 16))
-    assert report(fused)[0] == ("", "residual", False, "it has its own _ff_block")
+    assert report(fused)[0] == ("", "residual", True, "") and calls["backward"] == 2

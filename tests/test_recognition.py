@@ -6,6 +6,8 @@ import importlib
 import inspect
 import itertools
 import random
+import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from normfuse import accelerate, report
-from normfuse.accelerate import formulas
+from normfuse.accelerate import formulas, probing
 from normfuse.accelerate.probing import distance
 
 WIDTH = 48
@@ -96,6 +98,15 @@ def counting(module, x):
     return rms(x, module.eps)
 
 
+LOG, COUNT, EPS = [], 0, 1e-6
+
+
+def counting_globally(module, x):
+    global COUNT
+    COUNT += 1
+    return rms(x)
+
+
 IMPOSTORS = {
     "eps outside the root": lambda m, x: m.w * x / (x.pow(2).mean(-1, True).sqrt() + m.eps),
     "unbiased": lambda m, x: m.w * centered(x) * torch.rsqrt(x.var(-1, keepdim=True) + m.eps),
@@ -115,6 +126,17 @@ IMPOSTORS = {
     "noisy": lambda m, x: rms(x) + 1e-9 * torch.randn_like(x),
     "noisy in Python": lambda m, x: rms(x) if random.random() < 0.999 else x,
     "stateful": counting,
+    "sliced": lambda m, x: m.w * rms(x[:, :32]),
+    "rows as an int": lambda m, x: rms(x) if int(x.shape[1]) < 4096 else x,
+    "rows as a float": lambda m, x: rms(x) if 0.5 * x.shape[1] < 4096 else x,
+    "rows as a range": lambda m, x: rms(x) if len(range(x.size(1))) < 4096 else x,
+    "rows moved last": lambda m, x: rms(x) if x.reshape(1, -1).shape[-1] < 1 << 20 else x,
+    "weight's magnitude": lambda m, x: (m.w**2).sqrt() * rms(x),
+    "branches on grad mode": lambda m, x: rms(x) if torch.is_inference_mode_enabled() < 1 else x,
+    "branches on time": lambda m, x: rms(x) if time.time() else x,
+    "logs": lambda m, x: LOG.append(1) or rms(x),
+    "counts in a global": counting_globally,
+    "seeds": lambda m, x: torch.manual_seed(1) and rms(x),
 }
 
 
@@ -126,6 +148,94 @@ def test_an_impostor_is_declined_and_no_state_changes(impostor):
     assert not entry.applied and entry.reason.startswith("it")
     assert torch.equal(torch.get_rng_state(), torch_state) and random.getstate() == python_state
     assert module.eps == 1e-6 and module.w.eq(1).all() and module.w.grad is None
+    assert not LOG and not COUNT and "Error" not in entry.reason
+
+
+def test_a_verdict_follows_every_value_that_it_read(monkeypatch, calls):
+    closed, table = 1e-6, {"eps": 1e-6}
+
+    def helper(x, eps=1e-6):
+        return rms(x, eps)
+
+    class Base(nn.Module):
+        def forward(self, x):
+            return helper(x)
+
+    class Norm(Base):
+        EPS = 1e-6
+        ratio = property(lambda self: table["eps"])
+
+        def forward(self, x):
+            ways = {
+                "class": lambda: rms(x, type(self).EPS),
+                "global": lambda: rms(x, EPS),
+                "closure": lambda: rms(x, closed),
+                "property": lambda: rms(x, self.ratio),
+                "base": lambda: super(Norm, self).forward(x),
+            }
+            return ways[self.way]()
+
+    def close():
+        nonlocal closed
+        closed = 0.5
+
+    x = torch.randn(2, 3, WIDTH)
+    for way, change, is_norm in [
+        ("class", lambda: setattr(Norm, "EPS", 0.5), True),
+        ("global", lambda: monkeypatch.setitem(globals(), "EPS", 0.5), True),
+        ("closure", close, True),
+        ("property", lambda: table.update(eps=0.5), True),
+        ("base", lambda: setattr(helper, "__defaults__", (0.5,)), True),
+        ("base", lambda: setattr(Base, "forward", lambda self, x: rms(x, 0.25)), True),
+        ("base", lambda: setattr(Norm, "forward", lambda self, x: rms(x, 0.125)), True),
+        ("base", lambda: monkeypatch.setattr(torch, "rsqrt", torch.sqrt), False),
+    ]:
+        stock = Norm()
+        stock.way = way
+        fused = accelerate(copy.copy(stock))
+        before = fused(x)
+        change()
+        calls.clear()
+        assert_close(fused(x), stock(x))
+        assert calls["forward"] == is_norm and not torch.allclose(stock(x), before)
+
+
+def test_another_threads_random_numbers_are_left_alone(monkeypatch):
+    def probe(*args):
+        thread = threading.Thread(target=lambda: drawn.append(random.random()))
+        thread.start()
+        thread.join()
+        return real(*args)
+
+    drawn, real = [], formulas.probe
+    monkeypatch.setattr(formulas, "probe", probe)
+    assert report(accelerate(module_of(FORMS["llama"])))[0].applied
+    assert len({*drawn, random.random()}) == len(drawn) + 1 > 1
+
+
+def test_a_norm_first_probed_during_backward(native, monkeypatch):
+    """On a GPU, the probe's own backward must not be queued for the thread that waits for it."""
+
+    def gradients(*args):
+        threaded.append(torch._C._is_multithreading_enabled())
+        return real(*args)
+
+    module = accelerate(module_of(FORMS["llama"]).to(native.device))
+    x, threaded, real = native.randn(5, WIDTH, grad=True), [], probing.gradients
+    monkeypatch.setattr(probing, "gradients", gradients)
+    x.register_hook(module)
+    x.backward(torch.ones_like(x))
+    assert threaded == [False, False] and native.calls["forward"] == 1
+    assert_close(x.grad, torch.ones_like(x))
+
+
+def test_a_probe_imports_nothing():
+    def forward(m, x):
+        import this  # noqa: F401
+
+        return rms(x)
+
+    assert report(accelerate(module_of(forward, "RMSNorm")))[0].reason == "it imports this"
 
 
 def test_calls_unlike_the_probed_ones_go_to_the_original(calls):

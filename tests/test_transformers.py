@@ -8,37 +8,29 @@ import peft
 import pytest
 import torch
 import transformers
+from architectures import tiny
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM
 from transformers.models.bert import modeling_bert
+from transformers.models.llama import modeling_llama
 
 from normfuse import accelerate, report, restore, verify
+from normfuse.accelerate import layer_probe
 from normfuse.accelerate.attention import Packing
+from normfuse.accelerate.probing import distance
+from normfuse.accelerate.rules import registry
+from normfuse.compat import apex
 
-pytestmark = pytest.mark.usefixtures("at_any_size")
+pytestmark = [
+    pytest.mark.usefixtures("at_any_size"),
+    pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated"),
+]
 
-NEARLY_NONE = 1e-12  # takes each dropout path, and drops nothing
-SIZES = {
-    32: "hidden_size d_model n_embd dim embedding_size pooler_hidden_size image_size",
-    64: "intermediate_size d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim vocab_size "
-    "moe_intermediate_size word_embed_proj_dim max_position_embeddings",
-    2: "num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers n_layers "
-    "num_key_value_heads",
-    4: "num_attention_heads num_heads n_heads encoder_attention_heads decoder_attention_heads "
-    "num_local_experts rotary_dim",
-    8: "head_dim d_kv patch_size",
-    0: "pad_token_id bos_token_id eos_token_id",
-}
 ENCODERS = (
     "bert roberta xlm-roberta electra camembert ernie data2vec-text distilbert albert mpnet "
     "deberta deberta-v2 mobilebert modernbert roformer megatron-bert convbert esm"
 ).split()
-DECODERS = (
-    "llama mistral mixtral qwen2 qwen3 gemma gemma2 gemma3_text olmo olmo2 cohere phi phi3 gpt2 "
-    "gpt_neox gptj opt bloom falcon starcoder2 stablelm nemotron granite"
-).split()
-OTHERS = "t5 mt5 bart marian vit deit beit dinov2 clip_vision_model siglip_vision_model".split()
 MASKS = {
     "right": ["111111", "111000", "100000"],
     "left": ["111111", "000111", "011111"],
@@ -46,22 +38,6 @@ MASKS = {
     "an empty row": ["111100", "000000", "111111"],
     "long": ["1" * 60, "1" * 30 + "0" * 30, "0" * 20 + "1" * 40],
 }
-
-
-def tiny(kind, auto=AutoModel, p=NEARLY_NONE, **settings):
-    defaults = AutoConfig.for_model(kind).to_dict()
-    sizes = {name: size for size, names in SIZES.items() for name in names.split()}
-    changes = {name: size for name, size in sizes.items() if name in defaults}
-    changes |= {name: 2 for name in ["n_layer"] if name in defaults}
-    changes |= {name: 4 for name in ["n_head"] if name in defaults}
-    changes |= {n: p for n, v in defaults.items() if "drop" in n and type(v) is float}
-    changes |= {n: 0.0 for n in changes if "layerdrop" in n or "path" in n}
-    implementation = settings.pop("attn_implementation", None)
-    config = AutoConfig.for_model(kind, **changes | settings)
-    model = auto.from_config(config, attn_implementation=implementation)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.train()
 
 
 def batch(model, mask="right"):
@@ -102,17 +78,12 @@ def packed(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-@pytest.mark.parametrize("kind", ENCODERS + DECODERS + OTHERS)
-def test_architectures(kind, calls):
-    stock = tiny(kind, **{"esm": {"mask_token_id": 1}, "opt": {"ffn_dim": 48}}.get(kind, {}))
-    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
-    assert_alike(step(fused, inputs), step(stock, inputs))
-    assert calls["backward"] >= (0 if kind == "mobilebert" else 2)
-    halves = {name: t.bfloat16() if t.is_floating_point() else t for name, t in inputs.items()}
-    assert verify(fused.bfloat16(), **halves).gradients > 10
-    if kind in ENCODERS:
-        fused, real = accelerate(copy.deepcopy(stock), unpad=True), inputs["attention_mask"]
-        assert_alike(*(step(each, inputs, real[..., None]) for each in (fused, stock)))
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_unpad_on_any_encoder(kind):
+    stock = tiny(kind)
+    fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock)
+    real = inputs["attention_mask"][..., None]
+    assert_alike(step(fused, inputs, real), step(stock, inputs, real))
 
 
 def test_convnext_and_mamba_2(calls):
@@ -138,7 +109,7 @@ def test_bert(implementation, use, calls):
         inputs["encoder_attention_mask"] = inputs["attention_mask"].flip(0)
     assert_alike(step(fused, inputs), step(stock, inputs))
     attentions = 4 if use == "cross" else 2
-    assert len(applied(fused, "residual")) == attentions + 2
+    assert len(applied(fused, "residual")) == attentions + 2 + 1  # with the embeddings
     assert calls["backward"] == attentions + 2 + 1
     assert calls["activation"] == 3 * (attentions + 2)  # forward, again for backward, and backward
 
@@ -194,7 +165,7 @@ def test_unpad_gives_the_same_zeros_where_it_cannot_skip(packed):
 
 def test_unpad_leaves_decoders_and_other_masks_alone(packed):
     decoder = accelerate(tiny("bert", is_decoder=True), unpad=True)
-    assert {e.reason for e in report(decoder) if e.kind == "unpad"} == {"it is a decoder's"}
+    assert "unpad" not in {entry.kind for entry in report(decoder)}
     stock = tiny("bert")
     inputs = batch(stock) | {"attention_mask": torch.ones(3, 1, 6, 6, dtype=torch.bool).tril()}
     fused = accelerate(copy.deepcopy(stock), unpad=True)
@@ -233,6 +204,124 @@ def test_other_internals_are_skipped_with_a_reason(monkeypatch):
     reasons = {entry.reason for entry in report(fused) if entry.kind in ("attention", "unpad")}
     assert reasons == {"its eager attention is not the standard one"}
     assert_alike(step(fused, inputs), step(stock, inputs))
+
+
+@pytest.mark.parametrize("p", [0.0, 1e-12])
+def test_a_query_that_sees_no_key_has_stocks_gradient(p):
+    stock = tiny("opt", transformers.AutoModelForCausalLM, p, "eager")
+    inputs = batch(stock, "left")
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    fused = accelerate(copy.deepcopy(stock))
+    assert "model.decoder.layers.0" in applied(fused, "attention")
+    assert_alike(step(fused, inputs), step(stock, inputs))
+
+
+@pytest.mark.parametrize("unpad", [False, True])
+@pytest.mark.parametrize("mask", ["right", "long"])
+def test_eager_attention_keeps_its_second_derivative(unpad, mask):
+    stock = tiny("bert", p=0.0, attn_implementation="eager")
+    fused, inputs, seconds = accelerate(copy.deepcopy(stock), unpad=unpad), batch(stock, mask), []
+    for model in (fused, stock):
+        weights = [p for name, p in model.named_parameters() if "self" in name and p.ndim == 2]
+        loss = (model(**inputs)[0] * inputs["attention_mask"][..., None]).sin().mean()
+        firsts = torch.autograd.grad(loss, weights, create_graph=True)
+        seconds.append(torch.autograd.grad(sum(g.square().sum() for g in firsts), weights))
+    assert max(map(distance, *seconds)) < 1e-4
+    assert not verify(fused, **inputs).not_run
+
+
+def test_another_default_dtype(monkeypatch):
+    monkeypatch.setattr(layer_probe, "_verdicts", {})
+    monkeypatch.setattr(registry._eager, "_tables", {})
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        model = accelerate(tiny("bert", attn_implementation="eager"), unpad=True)
+        assert all(entry.applied for entry in report(model))
+        assert not verify(model, **batch(model)).not_run
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_helper_replaced_later_is_followed(monkeypatch):
+    stock = tiny("llama")
+    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+    before = fused(**inputs)[0]
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, -k))
+    assert_alike(got := step(fused, inputs), step(stock, inputs))
+    assert distance(got["y"], before) > 0.01
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_chunking_switched_on_after_unpad(size):
+    stock = tiny("bert")
+    fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock)
+    fused(**inputs)
+    for layer in (*fused.encoder.layer, *stock.encoder.layer):
+        layer.chunk_size_feed_forward = size
+    assert_alike(step(fused, inputs), step(stock, inputs, inputs["attention_mask"][..., None]))
+
+
+def test_unpad_declines_a_layer_that_mixes_tokens_in_training_alone():
+    class Mixing(torch.nn.Module):
+        def forward(self, x):
+            return x - x.mean(1, keepdim=True) if self.training else x
+
+    stock = tiny("bert")
+    stock.encoder.layer[0].output.dropout = Mixing()
+    fused, inputs = accelerate(copy.deepcopy(stock).eval(), unpad=True).train(), batch(stock)
+    real = inputs["attention_mask"][..., None]
+    assert_alike(step(fused, inputs, real), step(stock, inputs, real))
+
+
+def test_replicas_share_their_layers_verdicts(monkeypatch, packed):
+    def replica(module):  # as DataParallel makes one at each step
+        twin = module._replicate_for_data_parallel()
+        twin._modules.update({name: replica(child) for name, child in module.named_children()})
+        vars(twin).update({name: p * 1 for name, p in module.named_parameters(recurse=False)})
+        return twin
+
+    model = accelerate(tiny("bert"), unpad=True)
+    monkeypatch.setattr(layer_probe, "_probe", None)
+    packed.clear()
+    inputs = batch(model)
+    assert_close(replica(model)(**inputs)[0], model(**inputs)[0])
+    assert packed == [10] * 4
+
+
+def test_bert_on_apexs_norms(calls):
+    stock = tiny("bert")
+    for module in list(stock.modules()):
+        if hasattr(module, "LayerNorm"):
+            module.LayerNorm = apex.FusedLayerNorm(32)
+    fused, inputs = accelerate(copy.deepcopy(stock)), batch(stock)
+    assert_alike(step(fused, inputs), step(stock, inputs))
+    assert len(applied(fused, "residual")) == len(applied(fused, "layer_norm")) == 5
+    assert not verify(fused, **inputs).not_run
+
+
+def test_a_counter_around_a_checkpointed_forward():
+    stock = tiny("bert")
+    fused, inputs, grads = accelerate(copy.deepcopy(stock)), batch(stock), []
+    for model in (fused, stock):
+        model.gradient_checkpointing_enable()
+        with FlopCounterMode(display=False):
+            y = model(**inputs)[0]
+        y.sin().sum().backward()
+        grads.append(model.embeddings.word_embeddings.weight.grad)
+    assert distance(*grads) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "vit"])
+def test_an_addition_inside_a_layer_is_fused_with_the_next_norm(kind):
+    model = accelerate(tiny(kind))
+    assert len(applied(model, "residual")) >= 2
+    assert not verify(model, **batch(model)).not_run
+
+
+def test_the_report_on_llama():
+    text = " ".join(str(report(accelerate(tiny("llama", p=0.0)))).split())
+    assert "7 of 11 fused" in text and "rms_norm 5 0" in text
+    assert "mlp 2 layers.*.mlp it has SiLUActivation" in text and "unpad" not in text
 
 
 # ---- What a swap must not disturb

@@ -121,9 +121,8 @@ class _TwiceDifferentiable(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return dy, None, None, None, None, None
         # Views tell the operands apart, should two be one tensor.
-        query, key, value, mask = operands = [
-            each if each is None else each.view_as(each) for each in ctx.saved_tensors
-        ]
+        operands: list[Any] = [t if t is None else t.view_as(t) for t in ctx.saved_tensors]
+        query, key, value, mask = operands
         scale = query.shape[-1] ** -0.5 if ctx.scale is None else ctx.scale
         scores = query.float() @ key.float().mT * scale
         result = (scores if mask is None else scores + mask).softmax(-1) @ value.float()

@@ -146,7 +146,9 @@ def _skeleton(module: nn.Module) -> nn.Module:
     twin = unhooked_copy(module)
     swap.undo(twin)
     state = vars(twin)
-    methods = (each for kind in _own_classes(type(twin)) for each in vars(kind).values())
+    methods = (
+        each for kind in _own_classes(swap.original_class(twin)) for each in vars(kind).values()
+    )
     for function in filter(inspect.isfunction, (*methods, *state.values())):
         _refuse_effects(function, set())
     state.update({n: copy.copy(v) for n, v in state.items() if type(v) in (list, dict, set)})

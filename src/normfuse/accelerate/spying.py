@@ -6,6 +6,7 @@ and the code itself. Any other value is probed anew.
 """
 
 import builtins
+import contextlib
 import dis
 import enum
 import functools
@@ -37,11 +38,12 @@ _BUILTINS = frozenset(
     "abs all any bool callable dict enumerate float getattr hasattr int len list max min pow "
     "reversed round slice sorted str sum tuple zip".split()
 )
-_CLASSES = (Tensor, Parameter, torch.finfo, torch.autocast, torch.dtype)
+_CLASSES = (Tensor, Parameter, torch.finfo, torch.autocast, torch.dtype, contextlib.nullcontext)
 _AUTOCAST_QUERIES = frozenset(
     "is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype get_autocast_gpu_dtype "
     "get_autocast_cpu_dtype".split()
 )
+_ACTIVATIONS = "transformers.activations"
 _MOST_KEYS, _MOST_VERDICTS = 4096, 8
 
 Substitute = Callable[[str, Any], Any]
@@ -82,7 +84,7 @@ class Spy:
 
     def _guarded(self, holder: object, name: str, read: Callable[[], Any]) -> Any:
         value = read()
-        fixed = object() if isinstance(value, (list, dict, tuple)) else value
+        fixed = object() if isinstance(value, (list, tuple)) or type(value) is dict else value
         self.guards[id(holder), name] = _Guard(read, fixed, _signature(value, id))
         return value
 
@@ -94,8 +96,10 @@ class Spy:
             return (self._substitute if path else refuse_tensors)(path or label, value)
         if isinstance(value, (tuple, list)):
             return tuple(self._shown(each, label, None) for each in value)
-        if isinstance(value, dict):
+        if type(value) is dict:
             return MappingProxyType({k: self._shown(v, label, None) for k, v in value.items()})
+        if isinstance(value, dict) and type(value).__module__ == _ACTIVATIONS and path is None:
+            return _Lookup(functools.partial(self._activation, value))
         if isinstance(value, functools.partial):
             function, args, keywords = self._shown(
                 (value.func, value.args, value.keywords), label, None
@@ -113,6 +117,14 @@ class Spy:
         elif isinstance(value, Collection):
             raise Declined(f"it reads {label}, a {type(value).__name__}")
         return self._stand_in(value, label, None if path is None else f"{path}.")
+
+    def _activation(self, table: dict[str, Any], name: str) -> Any:
+        """transformers' ACT2FN makes a new module for each lookup."""
+        self._guarded(table, name, functools.partial(table.get, name))
+        module = table[name]
+        read = functools.partial(getattr, type(module), "forward")
+        forward = self._callable(self._guarded(type(module), "forward", read))
+        return functools.partial(forward, self._stand_in(module, name, None))
 
     def _callable(self, function: Any) -> Any:
         if function in self._replacements:
@@ -138,7 +150,7 @@ class Spy:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         owner = contents(cells["__class__"]) if "__class__" in cells else None
         closure = tuple(CellType() for _ in cells)
-        scope = _Globals(functools.partial(self._global, function.__globals__, owner))
+        scope = _Lookup(functools.partial(self._global, function.__globals__, owner))
         scope["__builtins__"] = {"__import__": self._import}
         copy = self._copies[function] = FunctionType(code, scope, None, None, closure)
         if writes_outside(code, code.co_freevars):
@@ -185,9 +197,12 @@ class Spy:
         return self._stand_in(kind, kind.__name__, None)
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
-        if isinstance(value, (Tensor, tuple)) and self._real(kinds) is not Tensor:
-            raise Declined("it depends on the class of a value")  # which its stand-in lacks
-        return isinstance(self._real(value), self._real(kinds))
+        kinds = self._real(kinds)
+        # A list is shown as a tuple, and a parameter as a tensor.
+        alike = {tuple: (tuple, list, torch.Size), Tensor: (Tensor, Parameter)}.get(type(value), ())
+        if len({issubclass(each, kinds) for each in alike}) > 1:
+            raise Declined("it depends on the class of a value")
+        return isinstance(self._real(value), kinds)
 
     def _super(self, owner: Any, *given: Any) -> Any:
         owner, instance = self._real(given) if given else (owner, self.module)
@@ -233,8 +248,8 @@ class Spy:
         return stand_in
 
 
-class _Globals(dict[str, Any]):
-    """CPython asks a subclass of dict for each global and builtin that it lacks."""
+class _Lookup(dict[str, Any]):
+    """Computes its items. As a function's globals, it is asked for the builtins too."""
 
     def __init__(self, read: Callable[[str], Any]) -> None:
         self._read = read
@@ -282,7 +297,7 @@ def _signature(value: Any, of_object: Callable[[Any], Any] = type) -> Any:
         return (value.__func__,)
     if isinstance(value, (tuple, list)):
         return tuple(_signature(each, id) for each in value)
-    if isinstance(value, dict):
+    if kind is dict:
         return _signature(list(value.items()))
     if isinstance(value, functools.partial):
         return _signature((value.func, value.args, value.keywords))

@@ -52,7 +52,7 @@ def call(frame: Frame, defer: bool, function: Any, x: Any, /, *args: Any, **kwar
     return function(x, *args, **kwargs)
 
 
-def _method(frame: Frame, defer: bool, method: Any) -> Any:
+def _rewritten(frame: Frame, method: Any, defer: bool) -> Any:
     """The rewritten form of whatever the attribute holds now, if that is still a method."""
     if frame.kinds and type(method) is MethodType and method.__self__ is frame.module:
         owner = swap.original_class(frame.module)
@@ -62,7 +62,11 @@ def _method(frame: Frame, defer: bool, method: Any) -> Any:
 
 
 def _call_method(frame: Frame, defer: bool, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _method(frame, defer, method)(*args, **kwargs)
+    return _rewritten(frame, method, defer)(*args, **kwargs)
+
+
+def _pass_method(frame: Frame, defer: bool, method: Any) -> Any:
+    return _rewritten(frame, method, False)
 
 
 def may_be_child(function: ast.expr, body: Body) -> bool:
@@ -77,7 +81,7 @@ def _match(node: ast.expr, body: Body) -> Site | None:
         parent = body.parents.get(node)
         # A method that is handed to `checkpoint`, or to transformers' chunking.
         if isinstance(parent, ast.Call) and parent.args[:1] == [node]:
-            return Site(_method, [node]) if outline.method_of(body, node) else None
+            return Site(_pass_method, [node]) if outline.method_of(body, node) else None
         return None
     function, arguments = node.func, [node.func, *node.args]
     if outline.method_of(body, function):

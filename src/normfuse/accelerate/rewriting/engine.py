@@ -133,7 +133,7 @@ class _Editor(ast.NodeTransformer):
         if site is None:
             return self.generic_visit(node)
         frame, defer = ast.Name(_FRAME, ast.Load()), ast.Constant(node in self.deferring)
-        arguments = [each if each is node else self.visit(each) for each in site.arguments]
+        arguments = [self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments]
         keywords = [self.visit(each) for each in site.keywords]
         call = ast.Call(self.body.constant(site.function), [frame, defer, *arguments], keywords)
         return ast.copy_location(call, node)
@@ -150,11 +150,11 @@ class Rewriter:
 
     def body(self, owner: type, function: object) -> Body | str:
         """The sites of the innermost function, or why there can be none."""
-        return self._body(owner, function, _version(function))
+        return self._body(owner, function, _Version(function))
 
     def function(self, owner: type, function: object, defers: bool = False) -> Any:
         """The function with its decorators, rewritten. None if there is nothing to rewrite."""
-        return self._function(owner, function, _version(function), defers)
+        return self._function(owner, function, _Version(function), defers)
 
     def _read(self, owner: type, function: object, version: object) -> Body | str:
         try:
@@ -179,12 +179,20 @@ class Rewriter:
         return result
 
 
-def _version(function: Any) -> tuple[object, ...]:
+class _Version:
     """What can change inside a function object, as it does when a notebook reloads a file."""
-    found: tuple[object, ...] = ()
-    for _ in range(32):  # `__wrapped__` may form a circle
-        if type(function) is not FunctionType:
-            break
-        found += (id(function.__code__), id(function.__defaults__), id(function.__kwdefaults__))
-        function = function.__dict__.get("__wrapped__")
-    return found
+
+    def __init__(self, function: Any) -> None:
+        self._parts: list[object] = []  # held, so that their ids stay theirs
+        for _ in range(32):  # `__wrapped__` may form a circle
+            if type(function) is not FunctionType:
+                break
+            self._parts += function.__code__, function.__defaults__, function.__kwdefaults__
+            function = function.__dict__.get("__wrapped__")
+        self._ids = tuple(map(id, self._parts))
+
+    def __hash__(self) -> int:
+        return hash(self._ids)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self._ids == other._ids)

@@ -14,7 +14,7 @@ from normfuse.accelerate.roles import Callee
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime import activation
 
-# The live results of the activation kernel, which a linear layer need not save.
+# The live results of activations: true for the kernel's, which a linear layer need not save.
 activated = WeakIdKeyDictionary()
 
 
@@ -70,7 +70,7 @@ class Branch(Deferred):
         return result
 
     def _product(self, bias: Tensor | None) -> Tensor:
-        if self.input in activated:
+        if activated.get(self.input):
             swap.note(self.frame.module, "mlp")
         return activation.linear(self.input, self.linear.weight, bias)
 

@@ -32,12 +32,17 @@ def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
     if role == "relu" or role in GELUS.values():
         if isinstance(x, Branch) and x.linear and not x.written:
             return x.then(callee, function=role)
-        # The kernel saves its input. Stock's ReLU does not, so that one must be a temporary.
-        if role != "relu" and not overwritten.is_marked(x := calls.computed(x)):
+        x = calls.computed(x)
+        if role == "relu":
+            # The kernel would save x, which stock leaves free to change. A dropout after stock's
+            # ReLU can still be fused, and saves nothing more than the ReLU does.
+            activated[result := callee.function(x, *callee.args, **callee.kwargs)] = False
+            return result
+        if not overwritten.is_marked(x):
             return Branch(frame, x).then(callee, function=role)
     elif role == "other" and isinstance(child := callee.function, nn.Module):
         inner = None if is_compiled(child) else roles.beneath_wrappers(child)
-        if inner in GELUS.values() or (
+        if inner in ("relu", *GELUS.values()) or (
             inner in ("linear", "dropout") and calls.computed(x) in activated
         ):
             x = calls.computed(x)
@@ -56,7 +61,7 @@ class _Inside(UnobservingMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if args and (func is F.gelu or func is F.dropout):
+        if args and func in (F.gelu, F.relu, F.dropout):
             return calls.call(self._frame, False, func, *args, **kwargs or {})
         if func is F.linear and len(args) == 3 and args[0] in activated:
             x, weight, bias = args
@@ -98,8 +103,8 @@ def _examine(outline: Outline) -> list[Finding]:
         width = getattr(callees[found.end() - 1], "in_features", None)
         if width and _activated_width(outline, before) == width:
             return [Finding("mlp", True)]
-    if found := re.search("L+([aR])D?L", letters):
-        callee = callees[found.start(1)]
+    if other := re.search("L+([aR])D?L", letters):
+        callee = callees[other.start(1)]
         name = getattr(callee, "__name__", type(callee).__name__)
         return [Finding("mlp", False, f"it has {name}; GELU is fused, and ReLU before a dropout")]
     return []

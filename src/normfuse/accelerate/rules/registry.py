@@ -56,7 +56,8 @@ def attend(frame: Frame, defer: bool, function: Any, /, *args: Any, **kwargs: An
         return function(*args, **kwargs)
 
     _, query, key, value, mask = args
-    p, scale = kwargs.get("dropout"), kwargs.get("scaling")
+    p: Any = kwargs.get("dropout")
+    scale = kwargs.get("scaling")
     sdpa = stock.home(function) == _SDPA
     known = p is not None and scale is not None and (sdpa or is_standard(module, function))
     known = known and all(map(served, (query, key, value))) and query.ndim == 4

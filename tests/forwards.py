@@ -1,0 +1,208 @@
+"""Writes random modules to real files, in the many ways in which people write a forward."""
+
+import importlib.util
+import random
+import textwrap
+
+WIDTH = 16
+HEADER = f"""
+import contextlib
+import functools
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+FLAG, EPS, LOG, DRAWS = True, 1e-6, [], random.Random()
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        LOG.append("decorator")
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def scaled(function):
+    @functools.wraps(function)
+    def wrapper(self, *args):
+        return [0.5 * each for each in function(self, *args)]
+
+    return wrapper
+
+
+class Rms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones({WIDTH}))
+
+    def forward(self, x):
+        h = x.float()
+        return self.weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
+
+
+class WrittenGelu(nn.Module):
+    def forward(self, x):
+        return x * 0.5 * (1 + torch.erf(x / 2**0.5))
+
+
+class Logger(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        LOG.append((self.name, x.dtype, x.stride(), x.requires_grad))
+        self.total += x.detach().float().square().mean()
+        return x.sin()
+
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc0, self.fc1 = nn.Linear({WIDTH}, {WIDTH}), nn.Linear({WIDTH}, {WIDTH}, bias=False)
+        self.narrow = nn.Linear({WIDTH} + 1, {WIDTH})
+        self.drop0, self.drop1 = nn.Dropout(1e-12), nn.Dropout(0.0)
+        self.act0, self.act1, self.act2 = nn.GELU(), WrittenGelu(), nn.GELU("tanh")
+        self.relu = nn.ReLU(inplace=True)
+        self.norm0, self.norm1 = nn.LayerNorm({WIDTH}), Rms()
+        self.norm2 = nn.RMSNorm({WIDTH}, 1e-6)
+        self.log0, self.log1 = Logger("log0"), Logger("log1")
+        self.stack = nn.Sequential(
+            nn.Linear({WIDTH}, 24), nn.GELU(), nn.Dropout(1e-12), nn.Linear(24, {WIDTH})
+        )
+        self.norms = nn.ModuleList([nn.LayerNorm({WIDTH}), Rms()])
+        self.early = True
+
+    def branch(self, x):
+        return self.drop0(self.fc0(x))
+"""
+CHILDREN = "fc0 fc1 drop0 drop1 act0 act1 act2 norm0 norm1 norm2 log0 stack".split()
+
+# {v}, {w} and {u} are variables. {L}, {A}, {D}, {N} and {G} are children: a linear layer, an
+# activation, a dropout, a norm and a logger.
+STATEMENTS = [
+    "{v} = {L}({w})",
+    "{v} = {A}({w})",
+    "{v} = {D}({w})",
+    "{v} = {N}({w})",
+    "{v} = {G}({w})",
+    "{v} = {w} + {u}",
+    "{v} = {w}",
+    "{v}, {w} = {w}, {v}",
+    "{v} = {N}({D}({L}({w})) + {u})",
+    "{v} = {N}({u} + {D}({w}))",
+    "{v} = {N}({L}({w}) + {G}({u}))",
+    "{v} = {N}({G}({u}) + self.branch({w}))",
+    "{v} = {N}(self.branch({w}) + {u}[:1])",
+    "{v} = {L}({w}) + ({u} + {v})",
+    "{v} = {L}({w})\n{v} = {D}({v})\n{v} = {N}({v} + {u})",
+    "{v} = {L}({w})\n{u} = {A}({v})",
+    "{v} = {L}({D}({A}({L}({w}))))",
+    "{v} = {L}({w})\n{v} = {A}({v})\n{v} = F.dropout({v}, 1e-12, self.training)\n{v} = {L}({v})",
+    "{v} = {L}({D}(self.relu({L}({w}))))",
+    "{v} = {L}({D}(F.relu({w})))",
+    "{v} = F.gelu({L}({w}), approximate='tanh') * {u}.tanh()",
+    "{v} = {w} + {u}\nr = {v}\n{v} = {N}({v})\n{v} = r + {L}({v})",
+    "{v} = {w} + self.branch({u})\n{v} = {v} + self.helper({N}({v}))",
+    "{v} = {w} + {u}\nif self.early:\n    {v} = {N}({v})",
+    "{v} = {w} + {u}\nif {v}.ndim == 2 or not FLAG:\n    {u} = {N}({v})\n{w} = {N}({v})\n{v} = {v} * 1",
+    "{v} = {w} + {u}\n{w} = {N}({v})\n{v} += {w}",
+    "{v} = {w} + {u}\nr = {v}\n{v} = {N}({v})\nr.mul_(0.5)\n{v} = {v} + r",
+    "{v} = {w} + {u}\n{w} = {N}({v})\nif {v}.requires_grad:\n    {v}.register_hook(lambda g: 2 * g)",
+    "{v} = {N}({w} + {u})\n{v} *= 0.5",
+    "{v} = {L}({A}({L}({w})))\n{v} += {u}",
+    "{v} = {w} * 1\n{u} = {A}({v})\n{v}[:, 0] = 1",
+    "{v} = {w} * 1\n{u} = {L}({D}({v}))\n{v}.add_(1)",
+    "{v} = {w}.transpose(0, 1).contiguous().transpose(0, 1)",
+    "{v} = {w}.flatten(0, 1).view(x.shape)",
+    "{v} = ({w} + {u}).reshape(x.shape)",
+    "{v} = self.stack({w})",
+    "{v} = self.helper({w})",
+    "{v} = self.__private({w})",
+    "{v} = super().branch({w}) + {u}",
+    "{v} = checkpoint(self.branch, {w} * 1, use_reentrant=False)",
+    "child = {A}\n{v} = child({L}({w}))",
+    "for norm in self.norms:\n    {v} = norm({v} + {L}({w}))",
+    "{v} = sum([{L}(each) for each in ({w}, {u})])",
+    "peek = lambda: {v}\n{v} = {L}({w})\n{v} = {A}({v})\n{u} = peek() + {u}",
+    "def bump():\n    nonlocal {v}\n    {v} = {v} * 0.5\n{v} = {L}({w})\nbump()\n{v} = {A}({v})",
+    "{v} = {A}({u} := {L}({w}))",
+    "{v} = {L}({w}) if FLAG else {D}({u})",
+    "try:\n    {v} = {L}({w})\n    {v} = self.narrow({v})\nexcept RuntimeError:\n    LOG.append('caught')",
+    "with contextlib.suppress(AttributeError):\n    {v} = {L}({w})\n    {v} = self.absent({v})",
+]
+CONDITIONS = [
+    "FLAG",
+    "self.early",
+    "self.training",
+    "DRAWS.random() < 0.5",
+    "torch.is_grad_enabled()",
+    "x.shape[1] > 4",
+]
+COMPOUNDS = [
+    "if {test}:\n{0}",
+    "if {test}:\n{0}\nelse:\n{1}",
+    "if {test}:\n{0}\n    return [a, {N}(b + c)]",
+    "for _ in range(2):\n{0}",
+    "for _ in range(2):\n{0}\n    if {test}:\n        continue\n{1}",
+    "while True:\n{0}\n    break",
+    "with torch.no_grad():\n    {v} = {N}({L}({w}) + {u})",
+    "with torch.autocast('cpu', enabled=False):\n    {v} = {N}({L}({w}.to(x.dtype)) + {u})",
+    "with contextlib.nullcontext():\n{0}",
+    "try:\n{0}\nfinally:\n{1}",
+    "try:\n{0}\n    if {test}:\n        raise KeyError\n{1}\nexcept KeyError:\n    {v} = {G}({w})",
+    "match self.early:\n    case True:\n        {v} = {L}({w})\n        {v} = {A}({v})",
+]
+HELPERS = [
+    "x = {L}(x)\nx = {A}(x)\nreturn {D}({L}(x))",
+    "if FLAG:\n    return {L}(x)\nreturn {N}(x + {L}(x))",
+    "with torch.no_grad():\n    return {L}(x)",
+    "return x + {D}({G}(x))",
+]
+DECORATORS = ["", "", "@logged", "@scaled\n@logged", "@torch.enable_grad()"]
+_KINDS = {"L": ("fc", 2), "A": ("act", 3), "D": ("drop", 2), "N": ("norm", 3), "G": ("log", 2)}
+
+
+def _filled(draw, template, *blocks):
+    for letter, (name, count) in _KINDS.items():
+        while f"{{{letter}}}" in template:
+            template = template.replace(f"{{{letter}}}", f"self.{name}{draw.randrange(count)}", 1)
+    v, w, u = draw.sample("abc", 3) if draw.random() < 0.6 else draw.choices("abc", k=3)
+    return template.format(*blocks, v=v, w=w, u=u, test=draw.choice(CONDITIONS))
+
+
+def _block(draw, length, depth):
+    lines = []
+    for _ in range(length):
+        if depth < 2 and draw.random() < 0.25:
+            inner = [_block(draw, draw.randint(1, 2), depth + 1) for _ in range(2)]
+            lines.append(_filled(draw, draw.choice(COMPOUNDS), *inner))
+        else:
+            lines.append(_filled(draw, draw.choice(STATEMENTS)))
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+def source(seed):
+    draw = random.Random(seed)
+    methods = [
+        f"{draw.choice(DECORATORS)}\ndef forward(self, x, y):\n    a, b, c = x, y, x * y",
+        _block(draw, draw.randint(2, 6), 0),
+        f"    return [{', '.join(draw.sample('abc', draw.randint(1, 3)))}]",
+    ]
+    for name in ("helper", "__private"):
+        body = textwrap.indent(_filled(draw, draw.choice(HELPERS)), "    ")
+        methods.append(f"{draw.choice(DECORATORS[:3])}\ndef {name}(self, x):\n{body}")
+    return HEADER + "\n\nclass Model(Base):\n" + textwrap.indent("\n".join(methods), "    ") + "\n"
+
+
+def imported(path, text):
+    path.write_text(text)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module

@@ -1,0 +1,97 @@
+"""Many architectures of transformers against stock, in each way in which they are trained."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import tiny
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from normfuse import accelerate, report
+from normfuse.accelerate.probing import distance, noise
+
+pytestmark = [
+    pytest.mark.usefixtures("at_any_size"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::FutureWarning"),
+]
+
+QUICK = "bert roberta modernbert llama qwen3 gemma2 mixtral gpt2 opt gpt_neox t5 bart vit".split()
+SLOW = """
+""".split()
+
+
+def inputs_for(model):
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.randn(2, 3, 32, 32)}
+    real = torch.arange(8) >= torch.tensor([[0], [3], [5]])  # left padding
+    inputs = {"input_ids": torch.randint(3, 60, real.shape), "attention_mask": real.long()}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.randint(3, 60, real.shape)
+    return inputs
+
+
+def step(model, inputs, autocast=False):
+    """The output and all gradients. In a shifted loss, the last padding predicts a real token."""
+    model.zero_grad()
+    with torch.autocast("cpu", enabled=autocast):
+        y = model(**inputs)[0]
+    logits = y.float().flatten(1, -2) @ noise(y.shape[-1], 64) / 4
+    labels = torch.arange(logits[..., 0].numel()).view(logits.shape[:2]) % 64
+    if "input_ids" in inputs and logits.shape[:2] == inputs["input_ids"].shape:
+        labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()).backward()
+    return y.detach(), {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+
+
+def errors(got, expected):
+    """Of the output, and of the worst gradient. A tiny gradient is judged by the largest."""
+    assert got[1].keys() == expected[1].keys() and len(got[1]) > 5
+    floor = max(grad.norm() for grad in expected[1].values()) / 30
+    each = [(got[1][n] - grad).norm() / grad.norm().clamp(floor) for n, grad in expected[1].items()]
+    return distance(got[0], expected[0]), float(torch.stack(each).max())
+
+
+def assert_same(got, expected):
+    output, gradient = errors(got, expected)
+    assert output < 2e-5 and gradient < 5e-4
+
+
+def checkpointed_step(model, inputs):
+    """Also how often the layers ran: once for the forward, and once to be recomputed."""
+    model.gradient_checkpointing_enable()
+    runs = []
+
+    def counted(checkpoint, function, *args, **kwargs):
+        return checkpoint(lambda *a, **k: runs.append(1) or function(*a, **k), *args, **kwargs)
+
+    for module in model.modules():
+        if checkpoint := vars(module).get("_gradient_checkpointing_func"):
+            module._gradient_checkpointing_func = functools.partial(counted, checkpoint)
+    return step(model, inputs), len(runs)
+
+
+@pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
+@pytest.mark.parametrize(
+    "kind", [*QUICK, *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW)]
+)
+def test_an_architecture(kind, attention, calls):
+    stock = tiny(kind, attn_implementation=attention)
+    fused, inputs = accelerate(copy.deepcopy(stock)), inputs_for(stock)
+    expected = step(stock, inputs)
+    assert_same(step(fused, inputs), expected)
+    norms = sum(entry.applied and entry.kind.endswith("_norm") for entry in report(fused))
+    assert calls["backward"] >= max(2, norms // 2)
+
+    # Under autocast, both are judged by how far they are from float32.
+    halves = [step(model, inputs, autocast=True) for model in (fused, stock)]
+    assert halves[0][0].dtype == halves[1][0].dtype
+    ours, theirs = (errors((y.float(), grads), expected) for y, grads in halves)
+    assert ours[0] < 2 * theirs[0] + 0.01 and ours[1] < 3 * theirs[1] + 0.1
+
+    if stock.supports_gradient_checkpointing:
+        (got, ours), (expected, theirs) = (checkpointed_step(m, inputs) for m in (fused, stock))
+        assert_same(got, expected)
+        layers = any(isinstance(each, GradientCheckpointingLayer) for each in stock.modules())
+        assert ours == theirs and (ours >= 4 or not layers)
