@@ -115,6 +115,7 @@ STATEMENTS = [
     "{v} = {w} + {u}\n{w} = {N}({v})\n{v} += {w}",
     "{v} = {w} + {u}\nr = {v}\n{v} = {N}({v})\nr.mul_(0.5)\n{v} = {v} + r",
     "{v} = {w} + {u}\n{w} = {N}({v})\nif {v}.requires_grad:\n    {v}.register_hook(lambda g: 2 * g)",
+    "{v} = {w} + {u}\n{w} = {N}({v})\nif not self.early:\n    {v}.mul_(2)\n{v} = {v} * 1",
     "{v} = {N}({w} + {u})\n{v} *= 0.5",
     "{v} = {L}({A}({L}({w})))\n{v} += {u}",
     "{v} = {w} * 1\n{u} = {A}({v})\n{v}[:, 0] = 1",

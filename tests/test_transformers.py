@@ -311,10 +311,17 @@ def test_a_counter_around_a_checkpointed_forward():
     assert distance(*grads) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "vit"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bart", "vit"])
 def test_an_addition_inside_a_layer_is_fused_with_the_next_norm(kind):
     model = accelerate(tiny(kind))
     assert len(applied(model, "residual")) >= 2
+    assert not verify(model, **batch(model)).not_run
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_the_report_follows_a_layers_settings(before):
+    model = accelerate(tiny("opt", do_layer_norm_before=before))
+    assert len(applied(model, "residual")) == (0 if before else 2)
     assert not verify(model, **batch(model)).not_run
 
 

@@ -97,7 +97,7 @@ def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) ->
             f"normfuse: {type(layer).__name__} ran its attention {request.calls} times, "
             "expected once; accelerate it without unpad"
         )
-    swap.note(layer, "unpad")
+    swap.note(layer, "unpad", "attention")
     return packing.unpack(result)
 
 

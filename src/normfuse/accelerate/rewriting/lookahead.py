@@ -20,13 +20,13 @@ _MOST_BRANCHES = 12
 
 
 def next_callee(node: ast.expr, body: Body) -> tuple[ast.expr, list[ast.expr]]:
-    """For `name = node`: an expression for `predicted`, or None's, and all that it may give."""
+    """For `name = node`: an expression for `predicted`, or None's, and the same as it is written."""
     statement, search = body.parents[node], _Search(body)
     if (name := flow.assigned(statement)) and isinstance(statement, ast.stmt):
-        found = search.run(statement, body.flow.following[statement], {name}, set(), 0)
-        if search.callees:
+        found, written = search.run(statement, body.flow.following[statement], {name}, set(), 0)
+        if search.succeeded:
             function: Any = ast.parse(f"lambda {_NDIM}: 0", mode="eval").body
-            return ast.Lambda(ast.copy_location(function, node).args, found), search.callees
+            return ast.Lambda(ast.copy_location(function, node).args, found), [written]
     return ast.Constant(None), []
 
 
@@ -51,7 +51,9 @@ class _Unreadable(Exception):
 
 class _Search:
     def __init__(self, body: Body) -> None:
-        self.body, self.callees = body, list[ast.expr]()
+        self.body, self.succeeded = body, False
+        # Conditions on the module's settings, under which the result is used in another way.
+        self.unless: list[ast.expr] = []
 
     def run(
         self,
@@ -60,7 +62,7 @@ class _Search:
         aliases: set[str],
         changed: set[str],
         depth: int,
-    ) -> ast.expr:
+    ) -> tuple[ast.expr, ast.expr]:
         """`aliases` hold the result, and `changed` have been assigned since it was computed."""
         for index, statement in enumerate(statements):
             rest = statements[index + 1 :]
@@ -77,7 +79,8 @@ class _Search:
                     self.run(start, [*block, *rest], aliases, changed, depth + 1)
                     for block in (statement.body, statement.orelse)
                 )
-                return ast.IfExp(test, then, otherwise)
+                written = ast.IfExp(statement.test, then[1], otherwise[1])
+                return ast.IfExp(test, then[0], otherwise[0]), written
             name = flow.assigned(statement)
             if name and flow.is_pure(statement):
                 if (after := self._after([statement], aliases, None)) is None:
@@ -86,14 +89,18 @@ class _Search:
                 continue
             match flow.leading(statement):
                 case [*_, ast.Call(function, [ast.Name(id=name) as use], [])] if name in aliases:
+                    self.unless = []
                     after = self._after(statements[index:], aliases, use)
                     end = (self.body.flow.following[start] or [start])[-1]
                     seen = self.body.flow.live_after[end] | self.body.flow.shared[start]
                     if after is not None and not after & seen and self._is_child(function):
-                        self.callees.append(function)
-                        return self._peeked(function)
+                        self.succeeded = True
+                        callee = self._peeked(function)
+                        for condition in self.unless:
+                            callee = ast.IfExp(condition, ast.Constant(None), callee)
+                        return callee, function
             break
-        return ast.Constant(None)
+        return ast.Constant(None), ast.Constant(None)
 
     def _after(
         self, statements: Sequence[ast.stmt], aliases: set[str], allowed: ast.Name | None
@@ -107,6 +114,9 @@ class _Search:
             if isinstance(statement, ast.If):
                 then = self._after(statement.body, aliases, allowed)
                 otherwise = self._after(statement.orelse, aliases, allowed)
+                if then is None and (condition := self._on_settings(statement.test)):
+                    self.unless.append(condition)
+                    then = set()
                 if then is None or otherwise is None or self._leaks(statement.test, aliases, None):
                     return None
                 aliases = then | otherwise
@@ -119,6 +129,16 @@ class _Search:
             elif name:
                 aliases = aliases - {name}
         return aliases
+
+    def _on_settings(self, test: ast.expr) -> Any:
+        """The early form of a condition on attributes alone, if the function assigns none."""
+        nodes = ast.walk(self.body.tree)
+        if any(isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load) for n in nodes):
+            return None
+        try:
+            return self._early(test, set(), self.body.locals)
+        except _Unreadable:
+            return None
 
     def _leaks(self, node: ast.AST, aliases: set[str], allowed: ast.Name | None) -> bool:
         for each in ast.walk(node):

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     callees: Sequence[Any]  # several for a site in a loop over children
     consumers: Sequence[Any] = ()  # the callees of the site that takes its result
     multiplied: bool = False  # whether its result is a factor of a product
+    after_child: bool = False  # whether an operand may be a child's result
 
 
 class Outline(NamedTuple):
@@ -66,20 +67,32 @@ def method_of(body: Body, node: ast.AST) -> FunctionType | None:
 
 
 def steps(rewriter: Rewriter, module: nn.Module, body: Body, *callers: Body) -> Iterator[Step]:
+    results = {
+        name
+        for node in body.nodes
+        if isinstance(node, ast.Assign) and _calls_child(node.value, body)
+        for name in flow.writes(*node.targets)
+    }
     for node, site in body.sites.items():
+        parent = body.parents.get(node)
+        multiplied = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mult)
         if method := method_of(body, getattr(node, "func", node)):
             inner = rewriter.body(body.owner, method)
             if not isinstance(inner, str) and inner not in (body, *callers):
-                yield from steps(rewriter, module, inner, body, *callers)
+                for step in steps(rewriter, module, inner, body, *callers):
+                    yield step._replace(multiplied=step.multiplied or multiplied)
             continue
         taker = body.sites.get(body.consumers.get(node, body.tree))
         callees, consumers = (
             [value for each in expressions for value in _values(each, module, body)]
             for expressions in (site.callees, taker.callees if taker else ())
         )
-        parent = body.parents.get(node)
-        multiplied = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mult)
-        yield Step(site.function, callees, consumers, multiplied)
+        after_child = any(_calls_child(x, body) or flow.reads(x) & results for x in site.operands)
+        yield Step(site.function, callees, consumers, multiplied, after_child)
+
+
+def _calls_child(node: ast.AST, body: Body) -> bool:
+    return any(isinstance(n, ast.Call) and flow.root(n.func) == body.self for n in ast.walk(node))
 
 
 def _values(node: ast.AST, module: nn.Module, body: Body) -> list[Any]:
@@ -101,7 +114,31 @@ def _values(node: ast.AST, module: nn.Module, body: Body) -> list[Any]:
             return found
         case ast.Subscript(holder):
             return [item for each in _values(holder, module, body) for item in _items(each)]
+        case ast.IfExp(test, then, otherwise):
+            branches = {True: [then], False: [otherwise], None: [then, otherwise]}
+            taken = branches[_truth(test, module, body)]
+            return [value for each in taken for value in _values(each, module, body)]
+        case ast.Constant(value):
+            return [value]
     return []
+
+
+def _truth(test: ast.expr, module: nn.Module, body: Body) -> bool | None:
+    """A simple condition on the module's settings. None for any other."""
+    if isinstance(test, ast.UnaryOp):
+        inner = _truth(test.operand, module, body)
+        return None if inner is None else not inner
+    operands = [test.left, *test.comparators] if isinstance(test, ast.Compare) else [test]
+    known = [x for x in operands if isinstance(x, ast.Constant) or flow.root(x) == body.self]
+    values = [value for each in known for value in _values(each, module, body)]
+    if len(values) != len(operands) or getattr(test, "attr", None) == "training":
+        return None
+    if not isinstance(test, ast.Compare):
+        return values[0] if isinstance(values[0], bool) else None
+    if not isinstance(test.ops[0], (ast.Is, ast.IsNot, ast.Eq, ast.NotEq)):
+        return None
+    same = values[0] is values[1] or (type(values[0]) in (str, int) and values[0] == values[1])
+    return same == isinstance(test.ops[0], (ast.Is, ast.Eq))
 
 
 def _bound(name: str, module: nn.Module, body: Body) -> Iterator[Any]:

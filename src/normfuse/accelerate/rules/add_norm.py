@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from normfuse.accelerate import norms, swap
 from normfuse.accelerate.rewriting import lookahead
@@ -119,7 +119,7 @@ def _examine(outline: Outline) -> list[Finding]:
             return [Finding("residual", True, "its norm has a hook, so it is called", idle=True)]
         return [Finding("residual", True)]
     children = (each for step in outline.steps for each in step.callees)
-    if additions and any(isinstance(c, nn.Module) and norms.takes_sums(c) for c in children):
+    if any(step.after_child for step in additions) and any(map(norms.takes_sums, children)):
         return [Finding("residual", False, "none of its sums goes straight to a norm")]
     return []
 

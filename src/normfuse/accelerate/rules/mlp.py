@@ -96,8 +96,11 @@ def _examine(outline: Outline) -> list[Finding]:
     letters, callees = _letters(outline.steps)
     if re.search("[Lxa]G|LRD", letters):
         return [Finding("mlp", True)]
-    if re.search("[Lx]g", letters):
-        return [Finding("mlp", True, "it is gated, so only its GELU is fused")]
+    if gated := re.search("[Lx]g", letters):
+        # A half of one projection is strided, which the kernel does not take.
+        if any(callees[gated.end() - 1] in step.consumers for step in outline.steps):
+            return [Finding("mlp", True, "in a gated MLP, only the GELU is fused")]
+        return [Finding("mlp", False, "it is gated by a part of one projection")]
     for found in re.finditer("(^|[xa])D?L", letters):
         before = callees[found.start()] if found[1] else outline.previous
         width = getattr(callees[found.end() - 1], "in_features", None)

@@ -68,6 +68,7 @@ def attend(frame: Frame, defer: bool, function: Any, /, *args: Any, **kwargs: An
     if packed:
         given = {keyword for keyword, setting in kwargs.items() if setting is not None}
         if known and mask is None and given <= {"dropout", "scaling", *request.keywords}:
+            swap.note(module, "attention")
             inner = attention.attend if sdpa else attention.in_place_of_eager
             return request.packing.attend(inner, query, key, value, p, scale), None
         return _padded(function, request, *args, **kwargs)

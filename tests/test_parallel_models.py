@@ -1,0 +1,104 @@
+"""Accelerated models under DDP and FSDP2, against one process. `on_training` runs on every rank."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ranks import Ranks
+from thresholds import lift_limits
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+
+from normfuse import accelerate, report
+from normfuse.accelerate import norms
+from normfuse.runtime import activation
+
+
+@pytest.fixture(scope="module")
+def two():
+    yield (started := Ranks(2))
+    started.stop()
+
+
+def on_training(kind, wrapper, early, folder):
+    from architectures import tiny
+
+    def build():
+        model = tiny(kind)
+        model.pooler = None  # DDP expects a gradient for every parameter
+        return model
+
+    def wrapped(model):
+        model = accelerate(model, unpad=True) if early else model
+        if wrapper == "ddp":
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            if wrapper == "checkpointed fsdp":
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", FutureWarning)
+                    model.gradient_checkpointing_enable()
+            mesh = init_device_mesh("cpu", (2,))
+            for layer in model.encoder.layer if kind == "bert" else model.layers:
+                for module in (layer.intermediate, layer) if wrapper == "fine fsdp" else [layer]:
+                    fully_shard(module, mesh=mesh)
+            fully_shard(model, mesh=mesh)
+        return model if early else accelerate(model, unpad=True)
+
+    def train(model, samples):
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for tokens, real in zip(data[:, samples], masks[:, samples], strict=True):
+            y = model(tokens, attention_mask=real)[0] * real[..., None]
+            (y - targets[samples]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def weights(model):
+        state = get_model_state_dict(model)
+        return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
+
+    def counted(holder, name):
+        real = getattr(holder, name)
+        patch.setattr(holder, name, lambda *a, **k: ran.append(name) or real(*a, **k))
+
+    data, targets = torch.randint(1, 50, (3, 4, 6)), torch.randn(4, 6, 32)
+    masks = torch.arange(6) < torch.randint(2, 6, (3, 4, 1))
+    stock = build()
+    model, ran = wrapped(copy.deepcopy(stock)), []
+    with pytest.MonkeyPatch.context() as patch:
+        lift_limits(patch)
+        counted(norms, "add_layer_norm" if kind == "bert" else "add_rms_norm")
+        counted(activation, "activate")
+        train(model, slice(dist.get_rank(), None, 2))
+    train(stock, slice(None))
+    layers = 3 * 2 * (2 if wrapper == "checkpointed fsdp" else 1)  # steps, layers, recomputation
+    if kind == "bert":
+        assert (ran.count("add_layer_norm"), ran.count("activate")) == (2 * layers + 3, layers)
+    else:
+        assert ran == ["add_rms_norm"] * layers
+    assert sum(entry.applied for entry in report(model)) >= (13 if kind == "bert" else 7)
+    assert_close(weights(model), stock.state_dict(), rtol=1e-4, atol=1e-5)
+
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    for fresh in (wrapped(build()), build()):
+        dcp.load(state := get_model_state_dict(fresh), checkpoint_id=folder)
+        set_model_state_dict(fresh, state)
+        assert_close(weights(fresh), weights(model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize(
+    ("kind", "wrapper"),
+    [
+        *(("bert", each) for each in ("ddp", "fsdp", "fine fsdp", "checkpointed fsdp")),
+        ("llama", "checkpointed fsdp"),
+    ],
+)
+def test_an_accelerated_model_trains_and_checkpoints(two, kind, wrapper, early, tmp_path):
+    two(on_training, kind, wrapper, early, tmp_path)
