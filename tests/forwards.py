@@ -111,10 +111,12 @@ STATEMENTS = [
     "{v} = {w} + {u}\nr = {v}\n{v} = {N}({v})\n{v} = r + {L}({v})",
     "{v} = {w} + self.branch({u})\n{v} = {v} + self.helper({N}({v}))",
     "{v} = {w} + {u}\nif self.early:\n    {v} = {N}({v})",
-    "{v} = {w} + {u}\nif {v}.ndim == 2 or not FLAG:\n    {u} = {N}({v})\n{w} = {N}({v})\n{v} = {v} * 1",
+    "{v} = {w} + {u}\nif {v}.ndim == 2 or not FLAG:\n    {u} = {N}({v})\n"
+    "{w} = {N}({v})\n{v} = {v} * 1",
     "{v} = {w} + {u}\n{w} = {N}({v})\n{v} += {w}",
     "{v} = {w} + {u}\nr = {v}\n{v} = {N}({v})\nr.mul_(0.5)\n{v} = {v} + r",
-    "{v} = {w} + {u}\n{w} = {N}({v})\nif {v}.requires_grad:\n    {v}.register_hook(lambda g: 2 * g)",
+    "{v} = {w} + {u}\n{w} = {N}({v})\nif {v}.requires_grad:\n"
+    "    {v}.register_hook(lambda g: 2 * g)",
     "{v} = {w} + {u}\n{w} = {N}({v})\nif not self.early:\n    {v}.mul_(2)\n{v} = {v} * 1",
     "{v} = {N}({w} + {u})\n{v} *= 0.5",
     "{v} = {L}({A}({L}({w})))\n{v} += {u}",

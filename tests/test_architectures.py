@@ -19,6 +19,22 @@ pytestmark = [
 
 QUICK = "bert roberta modernbert llama qwen3 gemma2 mixtral gpt2 opt gpt_neox t5 bart vit".split()
 SLOW = """
+afmoe albert apertus apertus1p5_text arcee aria_text beam beit bert-generation big_bird
+bigbird_pegasus biogpt bitnet blenderbot blenderbot-small bloom camembert clip_vision_model codegen
+cohere cohere2 cohere2_moe convbert cpmant ctrl cwm data2vec-text data2vec-vision deberta-v2
+deepseek_v4 deit dinov2 dinov2_with_registers distilbert doge electra ergo ernie ernie4_5
+ernie4_5_moe esm eurobert exaone exaone4 exaone_moe falcon falcon_mamba flaubert flex_olmo flint
+fnet gemma gemma3_text gemma4_unified_text glm glm4 glm4_moe gpt-sw3 gpt_bigcode gpt_neox_japanese
+gpt_oss gptj granite granite_swa granitemoe granitemoe_swa granitemoeshared gte helium hrm_text
+hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax ijepa inkling2_loop_text inkling2_text
+inkling_text internlm3 iquestcoder jais2 jetmoe jina_embeddings_v3 kolibri1 laguna lara_mini
+layoutlm led lfm2 lfm3 llama4_text longt5 m2m_100 mamba marian mbart megatron-bert mellum
+mimo_v2_flash minicpm5_moe minimax minimax_m2 minimax_m3_vl_text ministral ministral3 mistral
+modernbert-decoder moshi mpnet mpt mra mt5 mvp nanochat nemotron nllb-moe nomic_bert nystromformer
+olmo olmo2 olmo3 olmo_hybrid olmoe openai-gpt param2moe pegasus pegasus_x persimmon phi phi3 plbart
+prophetnet qwen2 qwen2_moe qwen3_moe rembert roberta-prelayernorm roformer rwkv sarvam_moe seed_oss
+siglip_vision_model smollm3 solar_open squeezebert stablelm starcoder2 switch_transformers tapas
+ultrabert umt5 vaultgemma vit_msn xglm xlm xlm-roberta xlm-roberta-xl xlnet yoso
 """.split()
 
 

@@ -1,4 +1,4 @@
-"""The model's own Python decides on every call, and a rewritten forward still looks like its own."""
+"""The model's own Python decides on every call, and a rewritten forward looks like its own."""
 
 import abc
 import copy
@@ -244,6 +244,17 @@ def test_a_norms_input_may_be_changed_where_the_forward_shows_it(forward, x, cal
     assert calls["backward"] == 1
 
 
+def test_so_may_an_attentions(x):
+    def forward(self, x):
+        h = x * 1
+        h += self.attention(h, h, h, need_weights=False)[0]
+        return h
+
+    module = block(forward)
+    module.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+    assert_alike(*pair(module), x)
+
+
 def test_elsewhere_that_is_a_loud_error(x):
     h = x.bfloat16()
     y = accelerate(Rms().bfloat16())(h)
@@ -318,6 +329,7 @@ def test_signature_copies_and_compilers(x, calls):
     assert_close(program.module()(x), stock(x))
     assert any("h = self.act(h)" in n.meta.get("stack_trace", "") for n in program.graph.nodes)
     assert not calls
+    assert_close(torch.fx.symbolic_trace(fused)(x, 3, shift=1), expected)
 
 
 def test_torchscript_takes_a_rewritten_block(x, jit):

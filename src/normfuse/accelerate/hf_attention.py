@@ -48,7 +48,7 @@ def _attention(module: nn.Module) -> Finding | None:
         library, name = type(module).__module__.partition(".")[0], type(module).__name__
         if library in ("transformers", "diffusers") and name.endswith("Attention"):
             if any(hasattr(child, "in_features") for child in module.children()):
-                return Finding("attention", False, "it does not use transformers' registry")
+                return Finding("attention", False, "it has attention code of its own")
         return None
     if reason := obstacle(module):
         return Finding("attention", False, reason)

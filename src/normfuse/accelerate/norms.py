@@ -72,7 +72,9 @@ def _examine_other(module: nn.Module, place: Place | None = None) -> list[Findin
     named |= isinstance(module, (nn.LayerNorm, nn.RMSNorm))
     if not is_leaf(module):
         return [Finding("norm", False, "it has child modules")] if named and tensors else []
-    if stock.is_torchs(original.forward) or not _takes(original, 1):
+    if stock.is_torchs(original.forward):
+        return [Finding("norm", False, "its forward has a decorator of torch's")] if named else []
+    if not _takes(original, 1):
         return [Finding("norm", False, "it takes more than one tensor")] if named else []
 
     reason = "it is no small module with vectors for parameters"

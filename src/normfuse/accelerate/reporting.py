@@ -70,9 +70,10 @@ def report(model: nn.Module) -> Report:
     entries = []
     for name, module, _, findings in walk.sites("report", model, ("attention", "unpad")):
         for kind, fused, reason, idle in findings:
+            if kind == in_place.KIND:
+                continue
             if fused and kind not in swap.kinds_of(module):
                 fused, reason = False, f"accelerate has not run with {walk.KEYWORDS[kind]}=True"
-            if kind != in_place.KIND:
-                fused = (fused and not idle) or reason == norms.ALREADY
-                entries.append(Entry(name, kind, fused, reason))
+            fused = (fused and not idle) or reason == norms.ALREADY
+            entries.append(Entry(name, kind, fused, reason))
     return Report(entries)

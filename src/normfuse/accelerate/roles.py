@@ -10,7 +10,7 @@ from normfuse.accelerate import probing, stock, swap
 from normfuse.accelerate.audit import ARITHMETIC, CASTS, Audit
 from normfuse.accelerate.probing import Declined
 from normfuse.accelerate.spying import Memo, Spy, refuse_tensors
-from normfuse.runtime.private.modules import attribute, is_hooked, is_leaf
+from normfuse.runtime.private.modules import attribute, is_hooked, is_leaf, registered
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
 FUNCTION_NAMES = ("gelu", "relu", "dropout")
@@ -84,8 +84,7 @@ def beneath_wrappers(function: Any) -> str:
     """The role that a callee would have without its hooks, or without peft's adapter."""
     if not isinstance(function, nn.Module):
         return _FUNCTION_ROLES.get(id(function), "other")
-    base = attribute(function, "base_layer")
-    return _of_forward(base if isinstance(base, nn.Module) else function)
+    return _of_forward(registered(function).get("base_layer") or function)
 
 
 def _of_forward(child: Any) -> str:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import attention, limits, stock, swap
+from normfuse.accelerate import attention, limits, overwritten, stock, swap
 from normfuse.accelerate.swap import Finding, Place, served
 
 _FORWARD = stock.forward(nn.MultiheadAttention)
@@ -70,6 +70,9 @@ def _attention(
         or not all(mask is None or _fits(mask, shapes, query) for mask, shapes in masks)
     ):
         return NotImplemented
+
+    if any(map(overwritten.is_marked, (query, key, value))):
+        return NotImplemented  # stock's projections may save a transposed copy
 
     q, k, v = map(batch_first, _projections(module, query, key, value))
     extras = []

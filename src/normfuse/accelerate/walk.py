@@ -19,6 +19,7 @@ from normfuse.accelerate import (
 )
 from normfuse.accelerate.rules import in_place
 from normfuse.accelerate.swap import Finding, Place
+from normfuse.runtime.private.modules import is_hooked
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,9 +39,7 @@ swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
 
 # By each kind of work, the keyword of `accelerate` that asks for it.
 KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
-KEYWORDS |= dict.fromkeys(
-    ("layer_norm", "rms_norm", "channel_norm", "gated_norm", in_place.KIND), "norms"
-)
+KEYWORDS |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), "norms")
 
 
 class Site(NamedTuple):
@@ -74,6 +73,7 @@ def accelerate(
     flags = {"norms": norms, "residuals": residuals, "attention": attention, "mlp": mlp}
     flags["unpad"] = unpad
     wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
+    wanted |= {in_place.KIND} if wanted else set()
     changes = []
     for _, module, handler, findings in sites("accelerate", model, wanted):
         kinds = [finding.kind for finding in findings if finding.fusable and finding.kind in wanted]
@@ -143,5 +143,7 @@ def _confirmed(module: nn.Module, handler: str, found: Finding, wanted: Collecti
         elif parametrize.is_parametrized(module):
             reason = "it is parametrized, which needs its class to stay"
     if handler == "hf_layer" and found.kind in ("attention", "unpad") and found.kind in wanted:
-        reason = reason or layer_probe.obstacle(module, found.kind)
+        # A global hook would see the probe's calls. Without one, the layer's first call probes it.
+        if not is_hooked(nn.Module()):
+            reason = reason or layer_probe.obstacle(module, found.kind)
     return Finding(found.kind, False, reason) if reason else found

@@ -20,7 +20,7 @@ _MOST_BRANCHES = 12
 
 
 def next_callee(node: ast.expr, body: Body) -> tuple[ast.expr, list[ast.expr]]:
-    """For `name = node`: an expression for `predicted`, or None's, and the same as it is written."""
+    """For `name = node`: an expression for `predicted`, and the same in the model's words."""
     statement, search = body.parents[node], _Search(body)
     if (name := flow.assigned(statement)) and isinstance(statement, ast.stmt):
         found, written = search.run(statement, body.flow.following[statement], {name}, set(), 0)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.accelerate import norms, overwritten
+from normfuse.accelerate import norms, overwritten, roles
 from normfuse.accelerate.rewriting import calls, flow
 from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
 from normfuse.accelerate.rewriting.outline import Outline
@@ -109,10 +109,16 @@ def _match(node: ast.expr, body: Body) -> Site | None:
     return None
 
 
+def _saves_its_input(module: nn.Module) -> bool:
+    """Whether the module's fused form does, where stock may not."""
+    gelu = roles.beneath_wrappers(module) in roles.GELUS.values()
+    return gelu or isinstance(module, nn.MultiheadAttention) or norms.is_norm(module)
+
+
 def _examine(outline: Outline) -> list[Finding]:
     children = [each for step in outline.steps if step.function is _mark for each in step.callees]
     inside = (m for child in children if isinstance(child, nn.Module) for m in child.modules())
-    return [Finding(KIND, True)] if any(map(norms.is_norm, inside)) else []
+    return [Finding(KIND, True)] if any(map(_saves_its_input, inside)) else []
 
 
 RULE = Rule((KIND,), _match, examine=_examine)

@@ -38,10 +38,11 @@ def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
             # ReLU can still be fused, and saves nothing more than the ReLU does.
             activated[result := callee.function(x, *callee.args, **callee.kwargs)] = False
             return result
-        if not overwritten.is_marked(x):
-            return Branch(frame, x).then(callee, function=role)
-    elif role == "other" and isinstance(child := callee.function, nn.Module):
-        inner = None if is_compiled(child) else roles.beneath_wrappers(child)
+        return Branch(frame, overwritten.safe_to_save(x)).then(callee, function=role)
+    if role == "other" and isinstance(child := callee.function, nn.Module):
+        if is_compiled(child) or not swap.reaches_forward(child):
+            return None
+        inner = roles.beneath_wrappers(child)
         if inner in ("relu", *GELUS.values()) or (
             inner in ("linear", "dropout") and calls.computed(x) in activated
         ):

@@ -44,50 +44,74 @@ class Request:
 
 
 def attend(frame: Frame, defer: bool, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(module, query, key, value, attention_mask, dropout=..., scaling=..., ...)`."""
     request, module = kwargs.pop(KEYWORD, None), frame.module
+    options = dict(kwargs)
+    operands = [*args[1:], *([options.pop("attention_mask")] if "attention_mask" in kwargs else [])]
+    usual = len(operands) == 4 and args[0] is module
     if request is not None:
         request.calls += 1
-    if len(args) == 4 and "attention_mask" in kwargs:
-        args = (*args, kwargs.pop("attention_mask"))
-    packed = request is not None and request.packing is not None
-    if len(args) != 5 or args[0] is not module or not (packed or "attention" in frame.kinds):
-        if packed:
-            raise RuntimeError("normfuse: unpad does not know this call of an attention function")
-        return function(*args, **kwargs)
-
-    _, query, key, value, mask = args
-    p: Any = kwargs.get("dropout")
-    scale = kwargs.get("scaling")
-    sdpa = stock.home(function) == _SDPA
-    known = p is not None and scale is not None and (sdpa or is_standard(module, function))
-    known = known and all(map(served, (query, key, value))) and query.ndim == 4
-    if known:
-        p = p if sdpa or module.training else 0.0
-        p = p or swap.dropout_p(module, not module.training and has_dropout(module), False)
-        p = p if request is None or request.dropout else 0.0
-    if packed:
-        given = {keyword for keyword, setting in kwargs.items() if setting is not None}
-        if known and mask is None and given <= {"dropout", "scaling", *request.keywords}:
+        if request.packing is not None:
+            if not usual or operands[3] is not None:
+                raise RuntimeError("normfuse: unpad does not know this call of an attention")
+            return _packed(module, function, request, operands[:3], options), None
+    if usual and "attention" in frame.kinds:
+        if (result := _fused(module, function, request, operands, options)) is not None:
             swap.note(module, "attention")
-            inner = attention.attend if sdpa else attention.in_place_of_eager
-            return request.packing.attend(inner, query, key, value, p, scale), None
-        return _padded(function, request, *args, **kwargs)
-
-    if known and sdpa and attention.drops_slowly(query, p):
-        swap.note(module, "attention")
-        with _OurDropout():
-            return function(*args, **kwargs | {"dropout": p})
-    if known and not sdpa and (mask is None or (served(mask) and mask.dtype == query.dtype)):
-        drops = attention.drops_slowly(query, p)
-        if request is not None and (drops or (not p and _suits_sdpa(mask))):
-            swap.note(module, "attention")
-            result = attention.in_place_of_eager(query, key, value, mask, p, scale=scale)
-            return result.transpose(1, 2).contiguous(), None
-        if drops and query.dtype == torch.float32 and not swap.autocast_dtype(query.device):
-            swap.note(module, "attention")
-            result, weights = attention.with_weights(query, key, value, mask, p, scale)
-            return result.transpose(1, 2).contiguous(), weights
+            return result
     return function(*args, **kwargs)
+
+
+def _dropout_p(
+    module: nn.Module, function: Any, request: Request | None, qkv: list[Any], options: Any
+) -> float | None:
+    """The rate, if the function is plain attention and these are ordinary operands."""
+    p, sdpa = options.get("dropout"), stock.home(function) == _SDPA
+    if p is None or options.get("scaling") is None or not all(map(served, qkv)):
+        return None
+    if qkv[0].ndim != 4 or not (sdpa or is_standard(module, function)):
+        return None
+    if request is not None and not request.dropout:
+        return 0.0
+    if module.training or (sdpa and p):  # eager code looks at `training`, and SDPA does not
+        return float(p)
+    return swap.dropout_p(module, swap.is_verified(module) and has_dropout(module), False)
+
+
+def _fused(
+    module: nn.Module, function: Any, request: Request | None, operands: list[Any], options: Any
+) -> Any:
+    query, key, value, mask = operands
+    if (p := _dropout_p(module, function, request, operands[:3], options)) is None:
+        return None
+    drops, scale = attention.drops_slowly(query, p), options["scaling"]
+    if stock.home(function) == _SDPA:
+        if not drops:
+            return None
+        with _OurDropout():
+            return function(module, *operands, **options | {"dropout": p})
+    if mask is not None and not (served(mask) and mask.dtype == query.dtype):
+        return None
+    if request is not None and (drops or (not p and _suits_sdpa(mask))):
+        result = attention.in_place_of_eager(query, key, value, mask, p, scale=scale)
+        return result.transpose(1, 2).contiguous(), None
+    if drops and query.dtype == torch.float32 and not swap.autocast_dtype(query.device):
+        result, weights = attention.with_weights(query, key, value, mask, p, scale)
+        return result.transpose(1, 2).contiguous(), weights
+    return None
+
+
+def _packed(module: nn.Module, function: Any, request: Any, qkv: list[Any], options: Any) -> Any:
+    p, packing = _dropout_p(module, function, request, qkv, options), request.packing
+    given = {keyword for keyword, setting in options.items() if setting is not None}
+    if p is not None and given <= {"dropout", "scaling", *request.keywords}:
+        swap.note(module, "attention")
+        sdpa = stock.home(function) == _SDPA
+        inner = attention.attend if sdpa else attention.in_place_of_eager
+        return packing.attend(inner, *qkv, p, options["scaling"])
+    # Any other function gets the padded tokens that it expects.
+    padded = [packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in qkv]
+    return packing.pack(function(module, *padded, request.mask, **options)[0])
 
 
 def _suits_sdpa(mask: Tensor | None) -> bool:
@@ -95,14 +119,6 @@ def _suits_sdpa(mask: Tensor | None) -> bool:
         return True
     capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()  # so it cannot be read
     return mask.ndim > 1 and not capturing and not attention.hides_a_whole_row(mask)
-
-
-def _padded(function: Any, request: Any, module: Any, *operands: Any, **kwargs: Any) -> Any:
-    """The module's own function for packed tokens, on the padded ones that it expects."""
-    if operands[3] is not None:
-        raise RuntimeError("normfuse: unpad does not know the mask that this attention has made")
-    padded = [request.packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in operands[:3]]
-    return request.packing.pack(function(module, *padded, request.mask, **kwargs)[0]), None
 
 
 def has_dropout(module: nn.Module) -> bool:
