@@ -137,7 +137,8 @@ STATEMENTS = [
     "def bump():\n    nonlocal {v}\n    {v} = {v} * 0.5\n{v} = {L}({w})\nbump()\n{v} = {A}({v})",
     "{v} = {A}({u} := {L}({w}))",
     "{v} = {L}({w}) if FLAG else {D}({u})",
-    "try:\n    {v} = {L}({w})\n    {v} = self.narrow({v})\nexcept RuntimeError:\n    LOG.append('caught')",
+    "try:\n    {v} = {L}({w})\n    {v} = self.narrow({v})\n"
+    "except RuntimeError:\n    LOG.append('caught')",
     "with contextlib.suppress(AttributeError):\n    {v} = {L}({w})\n    {v} = self.absent({v})",
 ]
 CONDITIONS = [

@@ -27,7 +27,7 @@ from normfuse.runtime.private.calls import UnobservingMode
 from normfuse.runtime.private.modules import registered, unhooked_copy
 
 _MOST_PARAMETERS, _MOST_VERDICTS = 1 << 26, 4096
-_LIBRARIES = ("torch", "transformers", "peft", "normfuse", "math")
+_LIBRARIES = ("torch", "transformers", "kernels", "peft", "normfuse", "math")
 _SETTINGS = {type(None), bool, int, float, str, FunctionType}
 _RANDOM = re.compile("rand|bernoulli|dropout|multinomial|^normal$|uniform|poisson|gumbel|rrelu")
 _PADDING = ("1111111", "0011111", "1110000", "1010110")

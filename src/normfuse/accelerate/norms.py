@@ -85,7 +85,8 @@ def _examine_other(module: nn.Module, place: Place | None = None) -> list[Findin
         reason = found
     if stock.home(original.forward).startswith("normfuse."):  # a sharded one
         return [Finding("norm", False, ALREADY)]
-    return [Finding("norm", False, reason)] if named or "Norm" in original.__name__ else []
+    named |= bool(re.search("Norm(?!alize)", original.__name__))
+    return [Finding("norm", False, reason)] if named else []
 
 
 def takes_sums(module: object) -> bool:

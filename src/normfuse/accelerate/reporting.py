@@ -61,6 +61,8 @@ def pattern(name: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
+    if len(names) == 1 and names[0]:
+        return names[0]
     first, *others = dict.fromkeys(map(pattern, names))
     return f"{first} and others" if len(others) > 1 else ", ".join([first, *others])
 

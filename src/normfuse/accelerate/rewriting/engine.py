@@ -133,7 +133,7 @@ class _Editor(ast.NodeTransformer):
         if site is None:
             return self.generic_visit(node)
         frame, defer = ast.Name(_FRAME, ast.Load()), ast.Constant(node in self.deferring)
-        arguments = [self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments]
+        arguments: list[Any] = [self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments]
         keywords = [self.visit(each) for each in site.keywords]
         call = ast.Call(self.body.constant(site.function), [frame, defer, *arguments], keywords)
         return ast.copy_location(call, node)
