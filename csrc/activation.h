@@ -1,8 +1,8 @@
 // The activation kernel.
 //
 //   z = input + bias
-//   forward:   output = dropout(f(z))
-//   backward:  output = dropout(dy) * f'(z)        dbias = the sum over rows of that
+//   forward:   y = dropout(f(z))
+//   backward:  dinput = dropout(dy) * f'(z)        dbias = the sum over rows of that
 #pragma once
 
 #include "curves.h"
@@ -23,7 +23,8 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
   }
   for (Index row = begin; row < end; ++row) {
     const Row input = row_of(call.input, row), dy = row_of(call.dy, row);
-    const Row output = UsualForm<false, false>::output(row_of(call.output, row));
+    const Row output =
+        UsualForm<false, false>::output(row_of(backward ? call.dinput : call.y, row));
     const RowMask mask = call.seed ? RowMask::of(call.seed, row) : RowMask{};
     sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
       Pack z = backward && f == Function::identity ? Pack{} : S::load(input, column, extent);
@@ -32,7 +33,7 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
       Pack result{a.value, b.value};
       if (backward) result = S::load(dy, column, extent) * Pack{a.slope, b.slope};
       if (call.seed) result = result * mask.factors<S>(column, call.options);
-      S::store(output, column, extent, result);
+      if (!backward || call.dinput.data) S::store(output, column, extent, result);
       if (sums) put(pending + column, get(pending + column) + result);
     });
     if (sums && ((row + 1 - begin) % kRowsPerCarry == 0 || row + 1 == end)) {

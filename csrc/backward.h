@@ -5,8 +5,8 @@
 //   dresidual = alpha * dh        dinput = dropout(dh)
 //   dinput_bias, dweight, dbias = the sums over rows of dinput, dy * n and dy
 //
-// A gate after the norm multiplies dy first, and one before it multiplies dh last. Where y was
-// kept, n = (y - bias) / (weight + weight_offset).
+// A gate or scale after the norm multiplies dy first, and a gate before it multiplies dh last.
+// Where y was saved, n = (y - bias) / (weight + weight_offset).
 //
 // One pass reads a tile from memory and takes each row's two means. A second, from the cache, goes
 // down the tile a pack at a time, so that the sums over rows stay in registers; or along each row,
@@ -22,12 +22,12 @@
 
 namespace normfuse::NORMFUSE_ISA {
 
-// With Source::add, what was kept is n or y.
+// With Source::add, what was saved is n or y.
 template <class S, class Width, bool center, Source source>
 class BackwardKernel {
-  static constexpr bool keeps_n = source == Source::add,
-                        gates_first = source == Source::gate_before;
-  static constexpr bool gated = gates_first || source == Source::gate_after;
+  static constexpr bool saves_n = source == Source::add,
+                        gates_first = source == Source::factor_before;
+  static constexpr bool gated = gates_first || source == Source::factor_after;
 
  public:
   static void run(const Backward& call, Index begin, Index end, Index tile_rows, float* pending,
@@ -48,15 +48,17 @@ class BackwardKernel {
     const bool needs_dh = call.dinput.data || call.dresidual.data ||
                           call.sums[kInputBiasSum].data || phase == Phase::measure || gated;
     // Usually input and residual share one gradient, or else a post-norm block has dropout.
-    const bool usual = phase == Phase::measure ||
-                       (call.dinput.data && call.options.rounding == Type::float32 &&
-                        (call.seed || gated ? source != Source::plain && call.dresidual.data
-                                            : !call.dresidual.data));
+    const bool usual =
+        phase == Phase::measure || (call.dinput.data && call.options.rounding == Type::float32 &&
+                                    (gated       ? dfactors_of(call).data != nullptr
+                                     : call.seed ? saves_n && call.dresidual.data
+                                                 : !call.dresidual.data));
+    const bool recovers = call.options.saved == Saved::y;
     Gradients tile;
     tile.shares = pending + kSums * padded(width);
     Index tiles = 0;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
-      const bool shifted = tile.load(call.stats, call.rows, center && !keeps_n);
+      const bool shifted = tile.load(call.stats, call.rows, center && !saves_n);
       for (int r = 0; call.seed && r < tile.count; ++r) {
         tile.masks[r] = RowMask::of(call.seed, tile.first + r);
       }
@@ -68,8 +70,8 @@ class BackwardKernel {
         differentiate<Form>(call, tile, needs_dh, tiles == 0, carries ? pending : partials);
       };
       S::template with_form<gated>(
-          usual && !shifted && !call.bias.data && (center || !call.sums[kBiasSum].data),
-          call.weight, {}, call.dinput.stream, passes);
+          usual && !shifted && !recovers && (center || !call.sums[kBiasSum].data), call.weight, {},
+          call.dinput.stream, passes);
       ++tiles;
       if (!carries || (tiles % tiles_per_carry != 0 && tile.first + tile.count < end)) continue;
       each_sum([&](Index at) NORMFUSE_LAMBDA { carry(partials + at, pending + at); });
@@ -86,9 +88,13 @@ class BackwardKernel {
 
   // The passes copy what they use out of `call`: to the compiler, any store might change it.
 
+  static NORMFUSE_INLINE const Rows& dfactors_of(const Backward& call) {
+    return call.gate.data ? call.dgate : call.dscale;
+  }
+
   template <class Form>
   static NORMFUSE_INLINE auto normalizer(const Tile& tile, int r) {
-    if constexpr (keeps_n) {
+    if constexpr (saves_n) {
       return [](Pack n) NORMFUSE_LAMBDA { return n; };
     } else {
       return tile.normalizer<center, Form::usual>(r);
@@ -98,30 +104,31 @@ class BackwardKernel {
   template <class Form>
   static NORMFUSE_PASS void take_means(const Backward& call, Gradients& tile) {
     const Index width = Width::of(call.options), first = tile.first;
-    const Rows dys = call.dy, kepts = call.kept, dinputs = call.dinput;
+    const Rows dys = call.dy, saveds = call.saved, dinputs = call.dinput;
     const bool fetches = call.far && dinputs.data && !dinputs.stream;  // the lines to overwrite
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
-    const Rows gates = call.dh;
-    const Gate gate = gates_first ? Gate::silu : call.options.gate;
+    const Rows factors = factors_of(call);
+    const Function f = gates_first ? Function::silu : call.options.function;
+    const bool recovers = call.options.saved == Saved::y;
     float* shares = tile.shares;
     for (int r = 0, count = tile.count; r < count; ++r, shares += padded(width)) {
-      const Row dy = row_of(dys, first + r), kept = row_of(kepts, first + r);
+      const Row dy = row_of(dys, first + r), saved = row_of(saveds, first + r);
       const auto normalized = normalizer<Form>(tile, r);
       const auto step = [&](Index column, auto extent, Pack& total, Pack& dot) NORMFUSE_LAMBDA {
         if (fetches) S::prefetch(row_of(dinputs, first + r), column);
-        Pack incoming = S::load(dy, column, extent), h = S::load(kept, column, extent);
+        Pack incoming = S::load(dy, column, extent), h = S::load(saved, column, extent);
         if constexpr (gated) {
-          const Pack z = S::load(row_of(gates, first + r), column, extent);
-          const Pack lesser = lesser_share(gate, z);
+          const Pack z = S::load(row_of(factors, first + r), column, extent);
+          const Pack lesser = lesser_share(f, z);
           put(shares + column, lesser);
           Pack& scaled = gates_first ? h : incoming;
-          scaled = scaled * evaluate(gate, z, lesser).value;
+          scaled = scaled * evaluate(f, z, lesser).value;
         }
         const Pack g =
             Form::usual || weight.data ? incoming * S::load(weight, column, extent) : incoming;
         if (center) total = total + g;
-        if (keeps_n && !Form::usual && bias.data) {
-          dot = fma(incoming, h - S::load(bias, column, extent), dot);
+        if (saves_n && !Form::usual && recovers) {
+          dot = fma(incoming, bias.data ? h - S::load(bias, column, extent) : h, dot);
         } else {
           dot = fma(g, normalized(h), dot);
         }
@@ -155,9 +162,9 @@ class BackwardKernel {
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
     const float* shares = tile.shares;
-    const bool recovers = keeps_n && !usual && bias.data;
-    const Rows dys = call.dy, kepts = call.kept, dhs = call.dh;
-    const Rows dinputs = call.dinput, dresiduals = call.dresidual;
+    const bool recovers = saves_n && !usual && options.saved == Saved::y;
+    const Rows dys = call.dy, saveds = call.saved, dhs = call.dh, factors = factors_of(call);
+    const Rows dinputs = call.dinput, dresiduals = call.dresidual, dfactors = dfactors_of(call);
     const bool wanted[] = {!!call.sums[0].data, !!call.sums[1].data,
                            (center || !usual) && call.sums[2].data};
 
@@ -166,23 +173,24 @@ class BackwardKernel {
       const auto step = [&](int from, Index column, auto extent) NORMFUSE_LAMBDA {
         const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
         Pack sums[kSums] = {}, origin{}, inverse{};
-        if (recovers) origin = S::load(bias, column, extent), inverse = {1 / gain.a, 1 / gain.b};
+        if (recovers) inverse = {1 / gain.a, 1 / gain.b};
+        if (recovers && bias.data) origin = S::load(bias, column, extent);
 #pragma GCC unroll 1
         for (int r = from; r < from + count; ++r) {
           const Index row = first + r;
           S::prefetch(row_of(dys, row + ahead), column);
-          S::prefetch(row_of(kepts, row + ahead), column);
+          S::prefetch(row_of(saveds, row + ahead), column);
           const Pack incoming = S::load(row_of(dys, row), column, extent);
-          const Pack kept = S::load(row_of(kepts, row), column, extent);
+          const Pack saved = S::load(row_of(saveds, row), column, extent);
           Gated gate{};
           if constexpr (gated) {
-            S::prefetch(row_of(dhs, row + ahead), column);
-            gate = evaluate(gates_first ? Gate::silu : options.gate,
-                            S::load(row_of(dhs, row), column, extent),
+            S::prefetch(row_of(factors, row + ahead), column);
+            gate = evaluate(gates_first ? Function::silu : options.function,
+                            S::load(row_of(factors, row), column, extent),
                             get(shares + r * padded(width) + column));
           }
           const Pack dy = gated && !gates_first ? incoming * gate.value : incoming;
-          Pack n = normalizer<Form>(tile, r)(gates_first ? kept * gate.value : kept);
+          Pack n = normalizer<Form>(tile, r)(gates_first ? saved * gate.value : saved);
           if (recovers) n = (n - origin) * inverse;
           sums[kWeightSum] = fma(dy, usual ? n : S::rounded(n, options.rounding), sums[kWeightSum]);
           if (center || !usual) sums[kBiasSum] = sums[kBiasSum] + dy;
@@ -190,14 +198,16 @@ class BackwardKernel {
 
           const Pack g = center ? dy * gain - both(tile.mean_g[r]) : dy * gain;
           Pack dh = fma(n, both(tile.minus_mean_gn[r]), g) * both(tile.rstd[r]);
-          if (!gated && !(keeps_n && usual) && dhs.data) {
+          if (!gated && !(saves_n && usual) && dhs.data) {
             S::prefetch(row_of(dhs, row + ahead), column);
             dh = dh + S::load(row_of(dhs, row), column, extent);
           }
-          if (has_dresidual) {
-            Pack other = dh * both(options.alpha);
-            if (gated) other = (gates_first ? dh * kept : incoming * gain * n) * gate.slope;
-            S::store(row_of(dresiduals, row), column, extent, other);
+          if (!gated && has_dresidual) {
+            S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
+          }
+          if (gated && (usual || dfactors.data)) {
+            const Pack dfactor = gates_first ? dh * saved : incoming * gain * n;
+            S::store(row_of(dfactors, row), column, extent, dfactor * gate.slope);
           }
           if (gates_first) dh = dh * gate.value;
           if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
@@ -218,8 +228,8 @@ class BackwardKernel {
     if constexpr (!usual) {
       columns(count, !gated && call.seed, dresiduals.data);
     } else if constexpr (gated) {
-      columns(count, false, true);
-    } else if (keeps_n && call.seed) {
+      columns(count, false, false);
+    } else if (saves_n && call.seed) {
       columns(count, true, true);
     } else if (std::is_same_v<Width, AnyWidth> && count == 1) {
       columns(1, false, false);  // with no loop over rows
@@ -230,17 +240,34 @@ class BackwardKernel {
 };
 
 template <class S>
-void finish(const Columns& gradient, const float* partials, Index pitch, Index groups, Index begin,
-            Index end) {
+void finish(const Columns& gradient, const float* partials, Index stride, Index groups,
+            const float* slopes, Index begin, Index end) {
   sweep(begin, end, [&](Index column, auto extent) NORMFUSE_LAMBDA {
     Pack total{}, pending{};
     if (groups) total = get(partials + column);
     for (Index group = 1; group < groups; ++group) {
-      pending = pending + get(partials + group * pitch + column);
+      pending = pending + get(partials + group * stride + column);
       carry(total, pending);
     }
-    S::store(gradient, column, extent, total);
+    S::store(gradient, column, extent, slopes ? total * get(slopes + column) : total);
   });
+}
+
+// Whether y determines n well enough, in every column.
+template <class S>
+bool recoverable(const Columns& weight, const Columns& bias, Index width, float least,
+                 float ratio) {
+  Ints failed{};
+  sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+    const Pack gain = weight.data ? get((const float*)weight.data + column) : both(1);
+    const Pack origin = bias.data ? get((const float*)bias.data + column) : Pack{};
+    const auto fails = [&](Vec g, Vec b) NORMFUSE_LAMBDA {
+      return ~((magnitude(g) >= least) & (magnitude(g) >= magnitude(b) / ratio));
+    };
+    failed |= fails(gain.a, origin.a) & (S::first_columns() < extent.count);
+    failed |= fails(gain.b, origin.b) & (S::second_columns() < extent.count);
+  });
+  return !any(failed);
 }
 
 }  // namespace normfuse::NORMFUSE_ISA

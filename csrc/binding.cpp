@@ -1,138 +1,209 @@
 // The functions that Python calls. Whatever they are given, they check before a kernel touches it.
+//
+// Each `bind_` function takes a Declaration, and returns a function of the tensors that it names.
 #include <tvm/ffi/function.h>
 
 #include <algorithm>
 #include <string>
 
+#include "declaration.h"
 #include "dispatch.h"
-#include "operand.h"
 #include "schedule.h"
 
 namespace normfuse {
 namespace {
 
-Type type_named(const ffi::String& name) {
-  if (name == "torch.float32") return Type::float32;
-  if (name == "torch.bfloat16") return Type::bfloat16;
-  if (name == "torch.float16") return Type::float16;
-  require(name == "mixed", "a type", "be float32, bfloat16, float16 or mixed");
-  return Type::mixed;
-}
-
-// (threads, input, residual, input_bias, weight, bias, seed, y, kept, stats)
-void forward(const Kernels& kernels, const Options& options, ffi::PackedArgs args) {
-  require(args.size() == 10, "forward", "get 10 arguments");
-  const Operand input(args[1], "input"), bias(args[5], "bias"), y(args[7], "y");
-  const Extent extent = input.extent(options);
-  require(y.elements() == input.elements(), "y", "have the input's shape");
-  Forward call{};
-  call.options = options;
-  call.rows = extent.rows, call.samples = extent.samples;
-  call.input = input.rows(extent, options);
-  call.residual = Operand(args[2], "residual").rows(extent, options);
-  call.input_bias = Operand(args[3], "input_bias").columns(extent, options);
-  call.weight = Operand(args[4], "weight").columns(extent, options);
-  if (options.gate == Gate::none) {
-    call.bias = bias.columns(extent, options);
-  } else {
-    call.shift = bias.rows(extent, options);
-  }
-  call.seed = Operand(args[6], "seed").array<std::uint32_t>(2, kDLInt);
-  if (options.phase != Phase::measure) call.y = y.rows(extent, options);
-  call.kept = Operand(args[8], "kept").rows(extent, options);
-  call.stats = Operand(args[9], "stats")
-                   .array<float>(extent.samples * stats_size(options, extent.rows), kDLFloat);
-  if (input.elements() == 0) return;
-  require(call.stats || options.phase == Phase::whole, "stats", "be a tensor");
-  require(call.residual.data || options.gate == Gate::none, "the gate", "be a tensor");
-  run(kernels, call, std::max(1, args[0].cast<int>()));
-}
-
-// (threads, dy, dh, kept, stats, weight, bias, seed, dinput, dresidual, dinput_bias, dweight,
-// dbias)
-void backward(const Kernels& kernels, const Options& options, ffi::PackedArgs args) {
-  require(args.size() == 13, "backward", "get 13 arguments");
-  const Operand dy(args[1], "dy"), kept(args[3], "kept"), stats(args[4], "stats");
-  const Extent extent = dy.extent(options);
-  require(kept.elements() == dy.elements(), "kept", "have the input's shape");
-  Backward call{};
-  call.options = options;
-  call.rows = extent.rows, call.samples = extent.samples;
-  call.dy = dy.rows(extent, options);
-  call.dh = Operand(args[2], "dh").rows(extent, options);
-  call.kept = kept.rows(extent, options);
-  call.stats = stats.array<float>(extent.samples * stats_size(options, extent.rows), kDLFloat);
-  call.weight = Operand(args[5], "weight").columns(extent, options);
-  call.bias = Operand(args[6], "bias").columns(extent, options);
-  call.seed = Operand(args[7], "seed").array<std::uint32_t>(2, kDLInt);
-  call.dinput = Operand(args[8], "dinput").rows(extent, options);
-  call.dresidual = Operand(args[9], "dresidual").rows(extent, options);
-  call.sums[kInputBiasSum] = Operand(args[10], "dinput_bias").columns(extent, options, true);
-  call.sums[kWeightSum] = Operand(args[11], "dweight").columns(extent, options, true);
-  call.sums[kBiasSum] = Operand(args[12], "dbias").columns(extent, options, true);
-  const bool gated = options.gate != Gate::none, empty = dy.elements() == 0;
-  const bool remeasurable = !options.keeps_n && !gated && options.phase == Phase::whole;
-  require(call.stats || remeasurable || empty, "stats", "be a tensor");
-  require(call.dh.data || !gated || empty, "the gate", "be a tensor");
-  run(kernels, call, std::max(1, args[0].cast<int>()));
-}
-
-// (threads, input, bias, seed, dy, output, dbias)
-void activate(const Kernels& kernels, Activation call, ffi::PackedArgs args) {
-  require(args.size() == 7, "activate", "get 7 arguments");
-  const Operand input(args[1], "input"), output(args[5], "output");
-  const Extent extent = input.extent(call.options);
-  call.rows = extent.rows;
-  require(output.elements() == input.elements(), "output", "have the input's shape");
-  call.input = input.rows(extent, call.options);
-  call.bias = Operand(args[2], "bias").columns(extent, call.options);
-  call.seed = Operand(args[3], "seed").array<std::uint32_t>(2, kDLInt);
-  call.dy = Operand(args[4], "dy").rows(extent, call.options);
-  call.output = output.rows(extent, call.options);
-  call.dbias = Operand(args[6], "dbias").columns(extent, call.options, true);
-  require(call.dy.data || !call.dbias.data || call.rows == 0, "dbias", "come with dy");
-  run(kernels, call, args[0].cast<int>());
-}
-
-const Kernels* kernels_for(const ffi::String& isa, const Options& options) {
+Options options_of(const Declaration& given) {
+  const auto type = [&](const char* name) {
+    return given.choice<Type>(name, {{"torch.float32", Type::float32},
+                                     {"torch.bfloat16", Type::bfloat16},
+                                     {"torch.float16", Type::float16},
+                                     {"mixed", Type::mixed}});
+  };
+  Options options{};
+  options.width = given.option<Index>("width", 0);
+  options.storage = type("storage"), options.rounding = type("rounding");
+  options.center = given.option("center", false);
+  options.gate_first = given.option("gate_first", false);
+  options.eps = given.option("eps", 0.0), options.alpha = given.option("alpha", 1.0);
+  options.weight_offset = given.option("weight_offset", 0.0);
+  options.threshold = given.option("threshold", 0);
+  options.keep_scale = given.option("keep_scale", 1.0);
+  options.phase = given.choice<Phase>(
+      "phase", {{"whole", Phase::whole}, {"measure", Phase::measure}, {"apply", Phase::apply}});
+  options.layout = given.choice<Layout>("layout", {{"rows", Layout::rows},
+                                                   {"samples", Layout::samples},
+                                                   {"groups", Layout::groups},
+                                                   {"channels", Layout::channels}});
+  options.saved = given.choice<Saved>(
+      "saved", {{"input", Saved::input}, {"h", Saved::h}, {"n", Saved::n}, {"y", Saved::y}});
+  options.function = given.choice<Function>("function", {{"identity", Function::identity},
+                                                         {"relu", Function::relu},
+                                                         {"gelu", Function::gelu},
+                                                         {"gelu_tanh", Function::gelu_tanh},
+                                                         {"silu", Function::silu},
+                                                         {"sigmoid", Function::sigmoid},
+                                                         {"one_plus", Function::one_plus}});
+  options.saves_means =
+      options.center && (options.saved == Saved::input || options.saved == Saved::h);
   require(options.width > 0, "width", "be positive");
+  require(!options.center || !options.gate_first, "a gate before the norm", "go with RMSNorm");
+  return options;
+}
+
+const Kernels& kernels_for(const Declaration& given, const Options& options) {
+  const std::string isa = given.option<std::string>("isa", "");
   const Kernels* kernels = nullptr;
   for (const InstructionSet& set : instruction_sets()) {
     if (isa == set.name) kernels = set.kernels + int(options.storage);
   }
   require(kernels, "isa", "be one that this processor supports");
-  return kernels;
+  return *kernels;
 }
 
-// A function of tensors alone, with the options and the instruction set bound in.
-template <auto direction>
-ffi::Function bind(ffi::String isa, Index width, ffi::String storage, ffi::String rounding,
-                   bool center, bool keeps_n, double eps, double alpha, double weight_offset,
-                   int threshold, double scale, int phase, int layout, int gate) {
-  require(0 <= layout && layout <= int(Layout::channels), "layout", "be a known one");
-  require(!center || gate != int(Gate::silu_first), "a gate before the norm", "go with RMSNorm");
-  require(0 <= gate && gate <= int(Gate::sigmoid), "gate", "be a known one");
-  require(0 <= phase && phase <= int(Phase::apply), "phase", "be a known one");
-  const Options options{width,     type_named(storage), type_named(rounding), center,
-                        keeps_n,   float(eps),          float(alpha),         float(weight_offset),
-                        threshold, float(scale),        Phase(phase),         Layout(layout),
-                        Gate(gate)};
-  const Kernels* kernels = kernels_for(isa, options);
-  return ffi::Function::FromPacked(
-      [=](ffi::PackedArgs args, ffi::Any*) { direction(*kernels, options, args); });
+// `body` takes the kernels, the thread count, the arguments and a place for any result.
+template <class Body>
+ffi::Function bound(Declaration& given, const Options& options, Body body) {
+  const Kernels* kernels = &kernels_for(given, options);
+  const Slot threads = given.slot("threads");
+  const int count = given.arguments();
+  return ffi::Function::FromPacked([=](ffi::PackedArgs args, ffi::Any* result) {
+    require(args.size() == count, "a kernel", "get the tensors that it was bound to");
+    body(*kernels, threads ? std::max(1, args[threads.index].cast<int>()) : 1, args, result);
+  });
 }
 
-ffi::Function bind_activate(ffi::String isa, Index width, ffi::String storage, int function,
-                            int threshold, double scale) {
-  Activation call{};
-  call.options.width = width, call.options.storage = type_named(storage);
-  call.options.threshold = threshold, call.options.scale = float(scale);
-  call.function = Function(function);
-  const Kernels* kernels = kernels_for(isa, call.options);
-  require(kernels->activate, "storage", "be one type");
-  require(0 <= function && function <= int(Function::gelu_tanh), "function", "be a known one");
-  return ffi::Function::FromPacked(
-      [=](ffi::PackedArgs args, ffi::Any*) { activate(*kernels, call, args); });
+#define NORMFUSE_BODY                                                             \
+  [=](const Kernels& kernels, [[maybe_unused]] int threads, ffi::PackedArgs args, \
+      [[maybe_unused]] ffi::Any* result)
+
+const std::uint32_t* seed_of(const Operand& seed) { return seed.array<std::uint32_t>(2, kDLInt); }
+
+float* stats_of(const Operand& stats, Extent extent, const Options& options) {
+  return stats.array<float>(extent.samples * stats_size(options, extent.rows), kDLFloat);
+}
+
+ffi::Function norm_forward(Declaration& given) {
+  const Options options = options_of(given);
+  const bool whole = options.phase == Phase::whole, rows = options.layout == Layout::rows;
+  const Slot input = given.required("input"), residual = given.slot("residual");
+  const Slot gate = options.gate_first ? given.required("gate") : given.slot("gate");
+  const Slot scale = given.slot("scale"), shift = given.slot("shift");
+  const Slot input_bias = given.slot("input_bias"), weight = given.slot("weight");
+  const Slot bias = given.slot("bias"), seed = given.slot("seed");
+  const Slot y = options.phase == Phase::measure ? Slot{} : given.required("y");
+  const Slot h = given.slot("h"), n = given.slot("n");
+  const Slot stats = whole ? given.slot("stats") : given.required("stats");
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Operand first = input.of(args);
+        const Extent extent = first.extent(options);
+        Forward call{};
+        call.options = options, call.rows = extent.rows, call.samples = extent.samples;
+        call.input = first.rows(extent, options);
+        if (residual) call.residual = residual.of(args).rows(extent, options, true);
+        if (gate) call.gate = gate.of(args).rows(extent, options);
+        if (scale && rows) call.scale = scale.of(args).rows(extent, options);
+        if (shift && rows) call.shift = shift.of(args).rows(extent, options);
+        if (scale && !rows) call.sample_scale = scale.of(args).columns(extent, options);
+        if (shift && !rows) call.sample_shift = shift.of(args).columns(extent, options);
+        if (input_bias) call.input_bias = input_bias.of(args).columns(extent, options);
+        if (weight) call.weight = weight.of(args).columns(extent, options);
+        if (bias) call.bias = bias.of(args).columns(extent, options);
+        if (seed) call.seed = seed_of(seed.of(args));
+        if (y) call.y = y.of(args).rows(extent, options);
+        if (h) call.h = h.of(args).rows(extent, options);
+        if (n) call.n = n.of(args).rows(extent, options);
+        if (stats) call.stats = stats_of(stats.of(args), extent, options);
+        if (first.elements()) run(kernels, call, threads);
+      });
+}
+
+ffi::Function norm_backward(Declaration& given) {
+  const Options options = options_of(given);
+  const bool rows = options.layout == Layout::rows;
+  const char* forms[] = {"input", "h", "n", "y"};
+  const Slot dy = given.required("dy"), dh = given.slot("dh");
+  const Slot saved = given.required(forms[int(options.saved)]);
+  const Slot gate = options.gate_first ? given.required("gate") : given.slot("gate");
+  const Slot scale = given.slot("scale"), weight = given.slot("weight");
+  const Slot bias = given.slot("bias"), seed = given.slot("seed");
+  const Slot dinput = given.slot("dinput"), dresidual = given.slot("dresidual");
+  const Slot dgate = given.slot("dgate"), dscale = given.slot("dscale");
+  const Slot dshift = rows ? Slot{} : given.slot("dshift");
+  const Slot dinput_bias = given.slot("dinput_bias"), dweight = given.slot("dweight");
+  const Slot dbias = given.slot("dbias");
+  const bool plain = rows && options.saved == Saved::input && !gate && !scale;
+  const bool remeasurable = plain && options.phase == Phase::whole;
+  const Slot stats = remeasurable ? given.slot("stats") : given.required("stats");
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Operand first = dy.of(args);
+        const Extent extent = first.extent(options);
+        const auto sum = [&](Slot slot) { return slot.of(args).columns(extent, options, true); };
+        Backward call{};
+        call.options = options, call.rows = extent.rows, call.samples = extent.samples;
+        call.dy = first.rows(extent, options);
+        call.dh = dh.of(args).rows(extent, options);
+        call.saved = saved.of(args).rows(extent, options);
+        call.stats = stats_of(stats.of(args), extent, options);
+        call.gate = gate.of(args).rows(extent, options);
+        call.weight = weight.of(args).columns(extent, options);
+        call.bias = bias.of(args).columns(extent, options);
+        call.seed = seed_of(seed.of(args));
+        call.dinput = dinput.of(args).rows(extent, options);
+        call.dresidual = dresidual.of(args).rows(extent, options);
+        call.dgate = dgate.of(args).rows(extent, options);
+        call.sums[kInputBiasSum] = sum(dinput_bias);
+        call.sums[kWeightSum] = sum(dweight), call.sums[kBiasSum] = sum(dbias);
+        if (rows) {
+          call.scale = scale.of(args).rows(extent, options);
+          call.dscale = dscale.of(args).rows(extent, options);
+        } else {
+          call.sample_scale = scale.of(args).columns(extent, options);
+          call.dsample_scale = sum(dscale), call.dsample_shift = sum(dshift);
+        }
+        run(kernels, call, threads);
+      });
+}
+
+ffi::Function norm_recoverable(Declaration& given) {
+  const Options options = options_of(given);
+  const Slot weight = given.slot("weight"), bias = given.slot("bias");
+  const float least = given.option("least", 0.0), ratio = given.option("ratio", 1.0);
+  return bound(
+      given, options, NORMFUSE_BODY {
+        *result = recoverable(kernels, options, weight.of(args).columns({}, options),
+                              bias.of(args).columns({}, options), least, ratio);
+      });
+}
+
+template <bool backward>
+ffi::Function activation(Declaration& given) {
+  const Options options = options_of(given);
+  require(options.storage != Type::mixed, "storage", "be one type");
+  require(options.function <= Function::gelu_tanh, "function", "be an activation");
+  const bool reads = !backward || options.function != Function::identity;
+  const Slot input = reads ? given.required("input") : given.slot("input");
+  const Slot bias = given.slot("bias"), seed = given.slot("seed");
+  const Slot y = backward ? Slot{} : given.required("y");
+  const Slot dy = backward ? given.required("dy") : Slot{};
+  const Slot dinput = backward ? given.slot("dinput") : Slot{};
+  const Slot dbias = backward ? given.slot("dbias") : Slot{};
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Extent extent = (backward ? dy : input).of(args).extent(options);
+        Activation call{};
+        call.options = options, call.rows = extent.rows;
+        call.input = input.of(args).rows(extent, options);
+        call.bias = bias.of(args).columns(extent, options);
+        call.seed = seed_of(seed.of(args));
+        call.y = y.of(args).rows(extent, options);
+        call.dy = dy.of(args).rows(extent, options);
+        call.dinput = dinput.of(args).rows(extent, options);
+        call.dbias = dbias.of(args).columns(extent, options, true);
+        run(kernels, call, threads);
+      });
 }
 
 ffi::String instruction_set_names() {
@@ -143,9 +214,20 @@ ffi::String instruction_set_names() {
 
 }  // namespace
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_forward, bind<forward>);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_backward, bind<backward>);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(bind_activation, bind_activate);
+#define NORMFUSE_EXPORT(name, binder)                                                             \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* args, int32_t count, \
+                                                     TVMFFIAny* result) {                         \
+    TVM_FFI_SAFE_CALL_BEGIN();                                                                    \
+    Declaration given({reinterpret_cast<const ffi::AnyView*>(args), count});                      \
+    *reinterpret_cast<ffi::Any*>(result) = binder(given);                                         \
+    TVM_FFI_SAFE_CALL_END();                                                                      \
+  }
+
+NORMFUSE_EXPORT(bind_norm_forward, norm_forward)
+NORMFUSE_EXPORT(bind_norm_backward, norm_backward)
+NORMFUSE_EXPORT(bind_norm_recoverable, norm_recoverable)
+NORMFUSE_EXPORT(bind_activation_forward, activation<false>)
+NORMFUSE_EXPORT(bind_activation_backward, activation<true>)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

@@ -36,13 +36,13 @@ class Scratch {
   struct Free {
     void operator()(float* piece) const { operator delete(piece, kAlignment); }
   };
-  std::unique_ptr<float, Free> pieces_[5];  // the most that any call takes
+  std::unique_ptr<float, Free> pieces_[6];  // the most that any call takes
   int count_ = 0;
 };
 
-inline Index bytes_of(std::initializer_list<Rows> tensors, Index elements) {
+inline Index bytes_of(std::initializer_list<const Rows*> tensors, Index elements) {
   Index bytes = 0;
-  for (const Rows& tensor : tensors) bytes += tensor.data ? elements * size_of(tensor.type) : 0;
+  for (const Rows* tensor : tensors) bytes += tensor->data ? elements * size_of(tensor->type) : 0;
   return bytes;
 }
 
@@ -59,7 +59,7 @@ inline void advise([[maybe_unused]] const Rows& output, [[maybe_unused]] Index e
 
 inline void prepare_output(Rows& output, Index rows, Index width, bool stream) {
   const Index row_bytes = width * size_of(output.type);
-  if (!output.data || output.pitch != row_bytes) return;
+  if (!output.data || output.stride != row_bytes) return;
   const auto address = reinterpret_cast<std::uintptr_t>(output.data);
   advise(output, rows * width);
   output.stream = stream && (address | row_bytes) % kCacheLine == 0;

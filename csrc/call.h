@@ -17,36 +17,39 @@ constexpr Index kMostTileRows = 32;
 // A block of the channels layout has at most this many positions.
 constexpr Index kMostPositions = 256;
 
-// Which part of a call to run, and the planes of its statistics: see normfuse/backends/plan.py.
+// Which part of a call to run, and the planes of its statistics: see normfuse/ops/width_sharded.py.
 enum class Phase { whole, measure, apply };
 enum Plane { kRstd, kShift, kOffset, kMeanG, kMeanGN, kPlanes };
 
-// As in normfuse/spec.py. A gate travels in the residual's place, and in backward in dh's.
+// These three are explained in normfuse/ops/declaration.py and norm.py.
 enum class Layout { rows, samples, groups, channels };
-enum class Gate { none, silu_first, silu, one_plus, sigmoid };
+enum class Saved { input, h, n, y };
+enum class Function { identity, relu, gelu, gelu_tanh, silu, sigmoid, one_plus };
 
-// The compiled form of a Spec.
+// An operation's options.
 struct Options {
   Index width;
   Type storage;   // the type of every tensor of the input's shape, or mixed
   Type rounding;  // what n is rounded to before the weight
   bool center;
-  bool keeps_n;
+  bool saves_means;  // whether the statistics have shift and offset, besides rstd
+  bool gate_first;
   float eps, alpha, weight_offset;
-  std::int32_t threshold;  // of dropout, as in normfuse/dropout.py
-  float scale;
+  std::int32_t threshold;  // of dropout, as in normfuse/ops/dropout.py
+  float keep_scale;
   Phase phase;
   Layout layout;
-  Gate gate;
+  Saved saved;
+  Function function;  // of the gate, the scale or the activation
 };
 
 // A tensor of the input's shape. Null data means that it is absent.
 struct Rows {
   char* data;
-  Index pitch;  // bytes from one row to the next
+  Index stride;  // bytes from one row to the next
   Type type;
-  bool stream;     // write past the caches; every row is then aligned to a cache line
-  Index leap = 0;  // bytes from one sample or group to the next
+  bool stream;             // write past the caches; every row is then aligned to a cache line
+  Index batch_stride = 0;  // bytes from one sample or group to the next
 };
 
 // One value for each column.
@@ -55,17 +58,17 @@ struct Columns {
   Index step;  // bytes from one value to the next
   Type type;
   bool prepared;  // padded float32 in the kernel's lane order, with any offset added
-  Index leap = 0;
+  Index batch_stride = 0;
 };
 
 struct Forward {
   Options options;
-  Index rows, samples;            // rows are counted in one sample or group
-  bool far;                       // too large for L2, so worth prefetching
-  Rows input, residual, y, kept;  // without y, only the statistics are made
-  Rows shift;                     // a bias for each row, which only a gate has
-  Columns input_bias, weight, bias;
+  Index rows, samples;  // rows are counted in one sample or group
+  bool far;             // too large for L2, so worth prefetching
+  Rows input, residual, gate, scale, shift;
+  Columns input_bias, weight, bias, sample_scale, sample_shift;
   const std::uint32_t* seed;
+  Rows y, h, n;  // without y, only the statistics are made
   float* stats;  // planes of `rows` floats: rstd, then shift and offset where backward needs them
 };
 
@@ -76,22 +79,23 @@ struct Backward {
   Index rows, samples;
   bool far;      // too large for L2, so worth prefetching
   bool by_rows;  // too large for L3, so written in the order of memory
-  Rows dy, dh, kept, dinput, dresidual;
-  Columns weight;
-  Columns bias;         // given if, and only if, `kept` is y
-  Columns sums[kSums];  // the parameters' gradients
+  Rows dy, dh;
+  Rows saved;  // the one that the options name
+  Rows gate, scale;
+  Columns weight, bias, sample_scale;
   const std::uint32_t* seed;
-  float* stats;  // if absent, a plain norm's are worked out again
+  float* stats;
+  Rows dinput, dresidual, dgate, dscale;
+  Columns sums[kSums];  // the parameters' gradients
+  Columns dsample_scale, dsample_shift;
 };
 
-enum class Function { identity, relu, gelu, gelu_tanh };
-
-// Either direction of an activation. Of the options it has the width, storage and dropout.
+// Either direction of an activation. Of the options it has the width, storage, function and
+// dropout.
 struct Activation {
   Options options;
-  Function function;
   Index rows;
-  Rows input, dy, output;  // with dy, output is the input's gradient
+  Rows input, dy, y, dinput;
   Columns bias, dbias;
   const std::uint32_t* seed;
 };
@@ -99,22 +103,28 @@ struct Activation {
 // One instruction set's code for one storage type. Each function runs on the calling thread.
 struct Kernels {
   void (*prepare)(const Columns& parameter, float offset, Index width, float* prepared);
-  // Rows [begin, end), `tile` at a time. With a residual, scratch holds `tile` padded rows.
+  // Replaces a prepared row with its sigmoid, and gives the slopes.
+  void (*sigmoid)(float* prepared, float* slopes, Index width);
+  // Whether each |weight| is at least `least`, and at least |bias| / `ratio`. Both are prepared.
+  bool (*recoverable)(const Columns& weight, const Columns& bias, Index width, float least,
+                      float ratio);
+  // Rows [begin, end), `tile` at a time. Unless it is plain, scratch holds `tile` padded rows.
   void (*forward)(const Forward&, Index begin, Index end, Index tile, float* scratch);
   // The same, leaving these rows' share of each sum in partials. Both buffers hold kSums padded
-  // rows, and with a gate, scratch holds `tile` more.
+  // rows, and with a gate or scale, scratch holds `tile` more.
   void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
                    float* partials);
   // Blocks [begin, end) of `block` positions, for the channels layout, where `rows` counts a
-  // sample's positions and a Rows' pitch leads to the next channel. Parameters are prepared.
+  // sample's positions and a Rows' stride leads to the next channel. Parameters are prepared.
   void (*forward_channels)(const Forward&, Index begin, Index end, Index block);
   void (*backward_channels)(const Backward&, Index begin, Index end, Index block, float* scratch,
                             float* partials);
   // Rows of an activation, whose buffers hold one padded row.
   void (*activate)(const Activation&, Index begin, Index end, float* scratch, float* partials);
-  // Adds up columns [begin, end) of `groups` partials, `pitch` floats apart, into a gradient.
-  void (*finish)(const Columns& gradient, const float* partials, Index pitch, Index groups,
-                 Index begin, Index end);
+  // Adds up columns [begin, end) of `groups` partials, `stride` floats apart, into a gradient.
+  // Any `slopes` multiply it.
+  void (*finish)(const Columns& gradient, const float* partials, Index stride, Index groups,
+                 const float* slopes, Index begin, Index end);
 };
 
 }  // namespace normfuse

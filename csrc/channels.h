@@ -1,8 +1,7 @@
 // Both directions for the channels layout, [sample, channel, position], with the formulas of
 // forward.h and backward.h. A lane is a position, so a row's sums need no horizontal addition.
 //
-// The first pass reads a block of positions from memory, and the others find it in L2. Backward
-// measures the block again, which is no slower than storing and loading the statistics.
+// The first pass reads a block of positions from memory, and the others find it in L2.
 #pragma once
 
 #include "storage.h"
@@ -18,6 +17,7 @@ class ChannelKernel {
       Block block(index, positions, call.rows, call.options.width);
       const Rows input = block.of(call.input), y = block.of(call.y);
       block.measure(input, call.options.eps);
+      if (call.stats) block.save(call.stats, call.rows);
       normalize(block, input, y, call.weight, call.bias);
     }
   }
@@ -29,13 +29,14 @@ class ChannelKernel {
     }
     for (Index index = begin; index < end; ++index) {
       Block block(index, positions, call.rows, call.options.width);
-      block.measure(block.of(call.kept), call.options.eps);
+      block.load(call.stats, call.rows);
       differentiate(block, call, pending, partials);
     }
   }
 
  private:
   static constexpr int kPacks = kMostPositions / kPack;
+  static constexpr int kStats = center ? 3 : 1;
   static constexpr Index kRun = 8;  // channels that are read side by side
 
   static NORMFUSE_INLINE Pack value_of(const Columns& parameter, Index channel, float absent) {
@@ -54,7 +55,7 @@ class ChannelKernel {
 
     // This block of a tensor, with a channel for a row.
     NORMFUSE_INLINE Rows of(Rows tensor) const {
-      if (tensor.data) tensor.data += sample * tensor.leap + first * size_of(tensor.type);
+      if (tensor.data) tensor.data += sample * tensor.batch_stride + first * size_of(tensor.type);
       tensor.stream = false;
       return tensor;
     }
@@ -113,8 +114,28 @@ class ChannelKernel {
         }
         if (!again) break;
       }
-      // Without an eps, lanes past the last position would put NaN in the parameters' gradients.
-      rstd[packs - 1] = S::zero_outside(rstd[packs - 1], Tail{int(count - (packs - 1) * kPack)});
+    }
+
+    // A sample's statistics are planes of `all` floats, in the order of its positions.
+    NORMFUSE_INLINE Columns plane(float* stats, int index, Index all) const {
+      float* start = stats + (sample * kStats + index) * all + first;
+      return {(char*)start, sizeof(float), Type::float32, false};
+    }
+
+    NORMFUSE_PASS void save(float* stats, Index all) const {
+      const Pack* planes[] = {rstd, shift, offset};
+      for (int index = 0; index < kStats; ++index) {
+        sweep(0, count, [&](Index at, auto extent) NORMFUSE_LAMBDA {
+          S::store(plane(stats, index, all), at, extent, planes[index][at / kPack]);
+        });
+      }
+    }
+
+    NORMFUSE_PASS void load(float* stats, Index all) {
+      Pack* planes[] = {rstd, shift, offset};
+      for (int index = 0; index < kStats; ++index) {
+        S::prepare(plane(stats, index, all), 0, count, (float*)planes[index]);
+      }
     }
   };
 
@@ -133,7 +154,8 @@ class ChannelKernel {
 
   static NORMFUSE_PASS void differentiate(const Block& block, const Backward& call, float* pending,
                                           float* partials) {
-    const Rows dys = block.of(call.dy), input = block.of(call.kept), dinput = block.of(call.dinput);
+    const Rows dys = block.of(call.dy), input = block.of(call.saved),
+               dinput = block.of(call.dinput);
     const Columns weight = call.weight;
     const Index count = block.count, width = block.channels;
     Pack mean_g[kPacks], mean_gn[kPacks];

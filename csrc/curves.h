@@ -73,21 +73,29 @@ struct Gated {
 };
 
 // The costly part of a gate, which backward works out once for both of its passes.
-NORMFUSE_INLINE Pack lesser_share(Gate gate, Pack z) {
-  if (gate == Gate::one_plus) return z;
+NORMFUSE_INLINE Pack lesser_share(Function f, Pack z) {
+  if (f == Function::one_plus) return z;
   return {lesser_share(magnitude(z.a) * -kLog2E), lesser_share(magnitude(z.b) * -kLog2E)};
 }
 
-NORMFUSE_INLINE Gated evaluate(Gate gate, Pack z, Pack lesser) {
-  if (gate == Gate::one_plus) return {z + both(1), both(1)};
+NORMFUSE_INLINE Gated evaluate(Function f, Pack z, Pack lesser) {
+  if (f == Function::one_plus) return {z + both(1), both(1)};
   const Curve a = logistic(z.a, lesser.a), b = logistic(z.b, lesser.b);
   const Pack share{a.value, b.value}, slope{a.slope, b.slope};
-  if (gate != Gate::sigmoid) return {z * share, fma(z, slope, share)};
+  if (f != Function::sigmoid) return {z * share, fma(z, slope, share)};
   return {{z.a == z.a ? share.a : z.a, z.b == z.b ? share.b : z.b}, slope};  // `decay` drops NaN
 }
 
-NORMFUSE_INLINE Pack factor_of(Gate gate, Pack z) {
-  return evaluate(gate, z, lesser_share(gate, z)).value;
+NORMFUSE_INLINE Pack factor_of(Function f, Pack z) {
+  return evaluate(f, z, lesser_share(f, z)).value;
+}
+
+inline void sigmoid(float* prepared, float* slopes, Index width) {
+  for (Index column = 0; column < width; column += kPack) {
+    const Pack z = get(prepared + column);
+    const Gated result = evaluate(Function::sigmoid, z, lesser_share(Function::sigmoid, z));
+    put(prepared + column, result.value), put(slopes + column, result.slope);
+  }
 }
 
 }  // namespace normfuse::NORMFUSE_ISA

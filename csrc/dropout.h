@@ -1,4 +1,4 @@
-// The dropout mask of normfuse/dropout.py, for one row.
+// The dropout mask of normfuse/ops/dropout.py, for one row.
 #pragma once
 
 #include "pack.h"
@@ -18,7 +18,7 @@ struct RowMask {
   NORMFUSE_INLINE Pack factors(Index column, const Options& options) const {
     const auto factor = [&](Ints columns) NORMFUSE_LAMBDA {
       const Bits bits = mix((Bits)columns + (std::uint32_t(column) + a), b);
-      return (Ints)bits < options.threshold ? Vec{} : splat(options.scale);
+      return (Ints)bits < options.threshold ? Vec{} : splat(options.keep_scale);
     };
     return {factor(S::first_columns()), factor(S::second_columns())};
   }

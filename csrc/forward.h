@@ -7,7 +7,8 @@
 //   n = (c - offset) * rstd
 //   y = n * (weight + weight_offset) + bias
 //
-// A gate multiplies the input before all this, or else y before its bias.
+// With gate_first, h = input * silu(gate). Any other gate gives y = n * weight * f(gate), and a
+// scale gives y = n * f(scale) + shift.
 //
 // One pass reads a tile of rows from memory and measures them with shift = 0; a second, from the
 // cache, writes y. Only a row whose mean exceeds its spread is measured again, with that mean as
@@ -23,9 +24,9 @@ namespace normfuse::NORMFUSE_ISA {
 
 template <class S, class Width, bool center, Source source>
 class ForwardKernel {
-  static constexpr bool add = source == Source::add, gates_first = source == Source::gate_before;
-  static constexpr bool gates_last = source == Source::gate_after,
-                        gated = gates_first || gates_last;
+  static constexpr bool add = source == Source::add, gates_first = source == Source::factor_before;
+  static constexpr bool gates_last = source == Source::factor_after;
+  static constexpr bool gated = gates_first || gates_last;
 
  public:
   static void run(const Forward& call, Index begin, Index end, Index tile_rows, float* scratch) {
@@ -35,11 +36,9 @@ class ForwardKernel {
       if constexpr (add) {
         const Columns& parameter = call.input_bias.data ? call.input_bias : call.weight;
         // Usually a post-norm block, with a bias and no sum returned, or a bare pre-norm one.
-        const bool returns_sum = call.kept.data && !options.keeps_n;
         const bool usual =
-            returns_sum ? !call.input_bias.data && !call.seed : !!call.input_bias.data;
-        const bool streams = returns_sum && call.kept.stream;
-        S::with_form(usual, parameter, {}, streams, [&](auto form) NORMFUSE_LAMBDA {
+            call.h.data ? !call.input_bias.data && !call.seed : !!call.input_bias.data;
+        S::with_form(usual, parameter, {}, call.h.stream, [&](auto form) NORMFUSE_LAMBDA {
           measure<decltype(form)>(call, tile, scratch);
         });
       } else if (options.phase != Phase::apply) {
@@ -51,7 +50,7 @@ class ForwardKernel {
         shifted = tile.load(call.stats, call.rows, center);
       } else {
         for (int r = 0; r < tile.count; r += kLanes) shifted |= take_stats(call, tile, r, scratch);
-        const bool means = center && (!options.keeps_n || options.phase == Phase::measure);
+        const bool means = options.saves_means || (center && options.phase == Phase::measure);
         if (call.stats) tile.save(call.stats, call.rows, means);
       }
       if (!call.y.data) continue;
@@ -83,7 +82,7 @@ class ForwardKernel {
   static NORMFUSE_PASS void measure(const Forward& call, Tile& tile, float* scratch) {
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first;
-    const Rows inputs = call.input, residuals = call.residual, kepts = call.kept;
+    const Rows inputs = call.input, residuals = call.residual, gates = call.gate, hs = call.h;
     const Columns input_bias = Form::parameter(call.input_bias);
     // The input is mostly cached already, so float32, which waits for memory and not for
     // arithmetic, fetches the lines that y will overwrite.
@@ -92,7 +91,7 @@ class ForwardKernel {
     const auto rows = [&](bool has_bias, bool drops, bool returns_sum) NORMFUSE_LAMBDA {
       for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
         const Row input = row_of(inputs, first + r), residual = row_of(residuals, first + r);
-        const Row kept = Form::output(row_of(kepts, first + r));
+        const Row gate = row_of(gates, first + r), sum = Form::output(row_of(hs, first + r));
         const RowMask mask = drops ? RowMask::of(call.seed, first + r) : RowMask{};
         const auto step = [&](Index column, auto extent, Pack& total,
                               Pack& energy) NORMFUSE_LAMBDA {
@@ -102,16 +101,16 @@ class ForwardKernel {
             if (has_bias) h = h + S::load(input_bias, column, extent);
             if (drops) h = h * mask.factors<S>(column, options);
             h = fma(both(options.alpha), S::load(residual, column, extent), h);
-            if (returns_sum) h = S::store(kept, column, extent, h);
+            if (returns_sum) h = S::store(sum, column, extent, h);
           }
-          if (gates_first) h = h * factor_of(Gate::silu, S::load(residual, column, extent));
+          if (gates_first) h = h * factor_of(Function::silu, S::load(gate, column, extent));
           if (add || gates_first) put(scratch + column, h);
           accumulate(h, total, energy);
         };
         tile.template set_sums<center>(r, sum_row(width, step));
       }
     };
-    const bool returns_sum = kepts.data && !options.keeps_n;
+    const bool returns_sum = hs.data;
     if constexpr (!Form::usual) {
       rows(input_bias.data, add && call.seed, returns_sum);
     } else if (Form::streams || returns_sum) {
@@ -162,30 +161,33 @@ class ForwardKernel {
   static NORMFUSE_PASS void normalize(const Forward& call, const Tile& tile, const float* scratch) {
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
-    const Rows inputs = call.input, residuals = call.residual, kepts = call.kept, ys = call.y;
+    const Rows inputs = call.input, residuals = call.residual, ns = call.n, ys = call.y;
     const Columns weight = Form::parameter(call.weight), bias = Form::parameter(call.bias);
-    const Rows shifts = call.shift;
-    const bool keeps_n = add && kepts.data && options.keeps_n;
+    const Rows factors = factors_of(call), shifts = call.shift;
+    const bool saves_n = add && ns.data;
     for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
       const Index row = first + r;
       const Row input = row_of(inputs, row), y = Form::output(row_of(ys, row));
-      const Row kept = row_of(kepts, row);
+      const Row saved = row_of(ns, row);
       const auto normalized = tile.template normalizer<center, Form::usual>(r);
       sweep_unrolled(width, [&](Index column, auto extent, bool even) NORMFUSE_LAMBDA {
         S::prefetch(row_of(inputs, row + ahead), column, even);
-        if (add || gated) S::prefetch(row_of(residuals, row + ahead), column, even);
+        if (add) S::prefetch(row_of(residuals, row + ahead), column, even);
+        if (gated) S::prefetch(row_of(factors, row + ahead), column, even);
         Pack n = normalized(reload(input, scratch, column, extent));
-        if (keeps_n) S::store(kept, column, extent, n);
+        if (saves_n) S::store(saved, column, extent, n);
         if (!Form::usual) n = S::rounded(n, options.rounding);
         const Pack gain = Form::usual || weight.data ? S::load(weight, column, extent) : both(1);
         if constexpr (gates_last) {
           Pack result = n * gain;
           if (!Form::usual) result = S::rounded(result, options.rounding);
-          result =
-              result * factor_of(options.gate, S::load(row_of(residuals, row), column, extent));
-          if (shifts.data) {
+          const Pack z = S::load(row_of(factors, row), column, extent);
+          const Pack factor = factor_of(options.function, z);
+          if (shifts.data) {  // rounded once, as it is where a sample has one scale
             S::prefetch(row_of(shifts, row + ahead), column, even);
-            result = result + S::load(row_of(shifts, row), column, extent);
+            result = fma(result, factor, S::load(row_of(shifts, row), column, extent));
+          } else {
+            result = result * factor;
           }
           S::store(y, column, extent, result);
         } else if ((center || !Form::usual) && __builtin_expect(bias.data != nullptr, true)) {

@@ -18,11 +18,12 @@ auto ungated(bool center, bool add) {
   return centering<Kernel, S, Width, Source::plain>(center);
 }
 
-template <template <class, class, bool, Source> class Kernel, class S>
-auto variant(const Options& options, bool add) {
-  if (options.gate == Gate::silu_first) return Kernel<S, AnyWidth, false, Source::gate_before>::run;
-  if (options.gate != Gate::none) {
-    return centering<Kernel, S, AnyWidth, Source::gate_after>(options.center);
+template <template <class, class, bool, Source> class Kernel, class S, class Call>
+auto variant(const Call& call, bool add) {
+  const Options& options = call.options;
+  if (options.gate_first) return Kernel<S, AnyWidth, false, Source::factor_before>::run;
+  if (factors_of(call).data) {
+    return centering<Kernel, S, AnyWidth, Source::factor_after>(options.center);
   }
   if constexpr (S::kHasForms && kPack <= 16) {  // a wider pack leaves such rows to AVX2
     if (options.width == Width16::of(options))
@@ -33,14 +34,15 @@ auto variant(const Options& options, bool add) {
 
 template <class S>
 void forward(const Forward& call, Index begin, Index end, Index tile, float* scratch) {
-  const auto run = variant<ForwardKernel, S>(call.options, call.residual.data);
+  const auto run = variant<ForwardKernel, S>(call, call.residual.data);
   run(call, begin, end, tile, scratch);
 }
 
 template <class S>
 void backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,
               float* partials) {
-  const auto run = variant<BackwardKernel, S>(call.options, call.options.keeps_n);
+  const Saved saved = call.options.saved;
+  const auto run = variant<BackwardKernel, S>(call, saved == Saved::n || saved == Saved::y);
   run(call, begin, end, tile, scratch, partials);
 }
 
@@ -63,7 +65,8 @@ template <class S, Function... f>
 void activate_any(const Activation& call, Index begin, Index end, float* scratch, float* partials) {
   static constexpr decltype(Kernels::activate) variants[][2] = {
       {activate<S, f, false>, activate<S, f, true>}...};
-  variants[int(call.function)][call.dy.data != nullptr](call, begin, end, scratch, partials);
+  variants[int(call.options.function)][call.dy.data != nullptr](call, begin, end, scratch,
+                                                                partials);
 }
 
 template <class S>
@@ -73,9 +76,9 @@ template <>
 constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullptr;
 
 template <Type storage, class S = Storage<storage>>
-constexpr Kernels kernels_for{
-    S::prepare,           forward<S>,     backward<S>, forward_channels<S>,
-    backward_channels<S>, activations<S>, finish<S>};
+constexpr Kernels kernels_for{S::prepare,           sigmoid,        recoverable<S>,
+                              forward<S>,           backward<S>,    forward_channels<S>,
+                              backward_channels<S>, activations<S>, finish<S>};
 
 }  // namespace
 

@@ -18,13 +18,15 @@ inline void require(bool condition, const char* argument, const char* expected) 
 // How many samples or groups a call has, and how many rows each.
 struct Extent {
   Index samples, rows;
+  const DLTensor* like;  // whose shape every tensor of rows must have
 };
 
-// One tensor argument, which may be None.
+// One tensor argument, or the absence of one.
 class Operand {
  public:
+  explicit Operand(const char* name) : name_(name) {}
   Operand(ffi::AnyView value, const char* name) : name_(name) {
-    if (value == nullptr) return;
+    check(value != nullptr, "be a tensor");
     tensor_ = value.cast<DLTensor*>();
     check(tensor_->device.device_type == kDLCPU, "be on the CPU");
     check(tensor_->ndim > 0 && tensor_->strides, "have dimensions and strides");
@@ -38,27 +40,34 @@ class Operand {
   }
 
   Extent extent(const Options& options) const {
-    if (options.layout == Layout::rows) return {1, elements() / options.width};
+    if (options.layout == Layout::rows) return {1, elements() / options.width, tensor_};
     check(tensor_ && tensor_->ndim == 3, "have three dimensions");
     const Axes axes = axes_of(options.layout);
-    return {tensor_->shape[axes.sample], tensor_->shape[axes.row]};
+    return {tensor_->shape[axes.sample], tensor_->shape[axes.row], tensor_};
   }
 
-  Rows rows(Extent extent, const Options& options) const {
+  // One that `broadcasts` may lack leading dimensions of size 1.
+  Rows rows(Extent extent, const Options& options, bool broadcasts = false) const {
     if (!tensor_) return {};
     check(options.storage == Type::mixed || options.storage == type(), "have the planned dtype");
-    if (options.layout != Layout::rows) return samples(extent, options);
-    const Index width = options.width, count = extent.rows;
-    check(last(tensor_->shape) == width && elements_ == count * width, "have the input's shape");
-    if (count == 0) return {};
+    const int lacking = extent.like->ndim - tensor_->ndim;
+    bool alike = lacking == 0 || (broadcasts && lacking > 0);
+    for (int dim = 0; alike && dim < extent.like->ndim; ++dim) {
+      alike = extent.like->shape[dim] == (dim < lacking ? 1 : tensor_->shape[dim - lacking]);
+    }
+    const Index width = options.width;
+    const int column = options.layout == Layout::channels ? 1 : tensor_->ndim - 1;
+    check(alike && tensor_->shape[column] == width, "have the input's shape");
+    if (elements_ == 0) return {};
+    if (options.layout != Layout::rows) return samples(options);
     check(last(tensor_->strides) == 1 || width == 1, "have dense rows");
-    Index pitch = width, inner = 1;
+    Index stride = width, inner = 1;
     for (int dim = tensor_->ndim - 2; dim >= 0; inner *= tensor_->shape[dim--]) {
       if (tensor_->shape[dim] == 1) continue;
-      if (inner == 1) pitch = tensor_->strides[dim];
-      check(tensor_->strides[dim] == pitch * inner, "have evenly spaced rows");
+      if (inner == 1) stride = tensor_->strides[dim];
+      check(tensor_->strides[dim] == stride * inner, "have evenly spaced rows");
     }
-    return {data(), pitch * size(), type(), false};
+    return {data(), stride * size(), type(), false};
   }
 
   Columns columns(Extent extent, const Options& options, bool dense = false) const {
@@ -88,24 +97,17 @@ class Operand {
 
  private:
   struct Axes {
-    int sample, row, column;
+    int sample, row;
   };
   static Axes axes_of(Layout layout) {
-    return layout == Layout::samples  ? Axes{0, 1, 2}
-           : layout == Layout::groups ? Axes{1, 0, 2}
-                                      : Axes{0, 2, 1};
+    return layout == Layout::groups ? Axes{1, 0} : Axes{0, layout == Layout::samples ? 1 : 2};
   }
 
-  Rows samples(Extent whole, const Options& options) const {
-    const Extent own = extent(options);
+  Rows samples(const Options& options) const {
     const Axes axes = axes_of(options.layout);
-    check(own.samples == whole.samples && own.rows == whole.rows &&
-              tensor_->shape[axes.column] == options.width,
-          "have the input's shape");
-    if (elements_ == 0) return {};
     check(tensor_->strides[2] == 1 || tensor_->shape[2] == 1, "have a dense last dimension");
-    const Index pitch = tensor_->strides[options.layout == Layout::channels ? 1 : axes.row];
-    return {data(), pitch * size(), type(), false, tensor_->strides[axes.sample] * size()};
+    const Index stride = tensor_->strides[options.layout == Layout::channels ? 1 : axes.row];
+    return {data(), stride * size(), type(), false, tensor_->strides[axes.sample] * size()};
   }
 
   void check(bool condition, const char* expected) const { require(condition, name_, expected); }

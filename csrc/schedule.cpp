@@ -30,17 +30,39 @@ void prepare(const Kernels& kernels, Columns& parameter, float offset, const Opt
   convert(kernels, parameter, offset, options.width, scratch);
 }
 
-void prepare_weight(const Kernels& kernels, Columns& weight, const Options& options, Index rows,
-                    Scratch& scratch) {
-  if (options.gate == Gate::none) {
-    prepare(kernels, weight, options.weight_offset, options, rows, scratch);
-  } else if (weight.data) {
-    convert(kernels, weight, options.weight_offset, options.width, scratch);
-  } else {
+template <class Call>
+bool has_factor(const Call& call) {
+  return call.gate.data || call.scale.data;
+}
+
+// Makes `call.weight` what n is multiplied by in every row. A sample's f(scale) is such a row too,
+// and for a sigmoid this returns its slopes.
+template <class Call>
+const float* prepare_weight(const Kernels& kernels, Call& call, Scratch& scratch) {
+  const Options& options = call.options;
+  Columns& weight = call.weight;
+  if (call.sample_scale.data) {
+    const bool sigmoid = options.function == Function::sigmoid;
+    convert(kernels, weight = call.sample_scale, sigmoid ? 0 : 1, options.width, scratch);
+    if (!sigmoid) return nullptr;
+    float* slopes = scratch.take(padded(options.width));
+    kernels.sigmoid(reinterpret_cast<float*>(weight.data), slopes, options.width);
+    return slopes;
+  }
+  if (!has_factor(call)) {
+    prepare(kernels, weight, options.weight_offset, options, call.rows, scratch);
+  } else if (!weight.data) {
     float* ones = scratch.take(padded(options.width));
     std::fill_n(ones, padded(options.width), 1.0f);
     weight = {reinterpret_cast<char*>(ones), sizeof(float), Type::float32, true};
+  } else if (weight.type == Type::float32 && weight.step == sizeof(float) &&
+             options.storage != Type::bfloat16 && options.weight_offset == 0 &&
+             options.width % kPadding == 0) {
+    weight.prepared = true;  // as it lies
+  } else {
+    convert(kernels, weight, options.weight_offset, options.width, scratch);
   }
+  return nullptr;
 }
 
 // Each group of rows has its own partial sums. Groups depend on the shape alone, so the parameters'
@@ -52,70 +74,81 @@ Index groups_for(Index rows, Index width) {
 
 // Adds up the groups' partials, each of which has one padded row for each of `count` gradients.
 void finish(const Kernels& kernels, const Columns* gradients, int count, const float* partials,
-            Index groups, Index width, int threads) {
+            Index groups, Index width, int threads, const float* weight_slopes = nullptr) {
   const Index stride = padded(width), packs = stride / kPadding;
   const int workers = workers_for(groups * width, packs, threads);
   share(packs, workers, threads, [&](int, Index begin, Index end) {
     for (int index = 0; index < count; ++index) {
       if (!gradients[index].data) continue;
       kernels.finish(gradients[index], partials + index * stride, count * stride, groups,
-                     begin * kPadding, std::min(end * kPadding, width));
+                     index == kWeightSum ? weight_slopes : nullptr, begin * kPadding,
+                     std::min(end * kPadding, width));
     }
   });
 }
 
-void run_rows(const Kernels& kernels, Forward call, int threads) {
+void run_rows(const Kernels& kernels, Forward& call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
   if (rows == 0) return;
-  const Index row_bytes = width * (call.residual.data ? 4 : size_of(call.input.type));
+  const bool plain = !call.residual.data && !has_factor(call);
+  const Index row_bytes = width * (plain ? size_of(call.input.type) : 4);
   const Index tile = std::clamp<Index>(kTileBytes / row_bytes, 1, width <= 32 ? kMostTileRows : 8);
   const int workers = workers_for(rows * width, rows, threads);
-  const Index each = call.residual.data ? tile * stride : 0;
+  const Index each = call.residual.data || options.gate_first ? tile * stride : 0;
 
   Scratch scratch;
   prepare(kernels, call.input_bias, 0, options, rows, scratch);
-  prepare_weight(kernels, call.weight, options, rows, scratch);
+  prepare_weight(kernels, call, scratch);
+  if (call.sample_shift.data) call.bias = call.sample_shift;  // the same for all of these rows
   prepare(kernels, call.bias, 0, options, rows, scratch);
-  const Index bytes = bytes_of({call.input, call.residual, call.shift, call.y, call.kept},
+  const Index bytes = bytes_of({&call.input, &call.residual, &call.gate, &call.scale, &call.shift,
+                                &call.y, &call.h, &call.n},
                                call.samples * rows * width);
   call.far = bytes >= kFarBytes;
   prepare_output(call.y, rows, width, bytes >= kStreamBytes);
-  prepare_output(call.kept, rows, width, bytes >= kStreamBytes);
+  prepare_output(call.h, rows, width, bytes >= kStreamBytes);
+  prepare_output(call.n, rows, width, bytes >= kStreamBytes);
   float* sums = scratch.take(workers * each);
   share(rows, workers, threads, [&](int worker, Index begin, Index end) {
     kernels.forward(call, begin, end, tile, sums + worker * each);
   });
 }
 
-void run_rows(const Kernels& kernels, Backward call, int threads) {
+void run_rows(const Kernels& kernels, Backward& call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
-  // kept, dy and dinput; and y, which a step has pushed through the cache too.
-  const Index bytes = 4 * bytes_of({call.kept}, call.samples * rows * width);
+  // saved, dy and dinput; and y, which a step has pushed through the cache too.
+  const Index bytes = 4 * bytes_of({&call.saved}, call.samples * rows * width);
   const bool large = bytes >= kStreamBytes;
-  call.by_rows = large && width > (options.gate == Gate::none ? 64 : 256);
-  const Index fitting = std::clamp<Index>(kTileBytes / 2 / (width * size_of(call.kept.type)), 1, 8);
+  call.by_rows = large && width > (has_factor(call) ? 256 : 64);
+  const Index fitting =
+      std::clamp<Index>(kTileBytes / 2 / (width * size_of(call.saved.type)), 1, 8);
   const Index tile = call.by_rows ? fitting : width <= 32 ? 16 : width <= 1024 ? 8 : 4;
   // Going down a tile, streamed stores would evict each other's half-written cache lines.
   const bool stream = large && (call.by_rows || options.storage == Type::float32);
   const Index groups = groups_for(rows, width);
   const int workers = workers_for(rows * width, groups, threads);
+  if (call.sample_scale.data) {
+    call.sums[kWeightSum] = call.dsample_scale, call.sums[kBiasSum] = call.dsample_shift;
+  }
   const bool sums = call.sums[0].data || call.sums[1].data || call.sums[2].data;
   const Index each = sums ? kSums * stride : 0;
-  const Index own = options.gate == Gate::none ? each : (kSums + tile) * stride;
+  const Index own = has_factor(call) ? (kSums + tile) * stride : each;
 
   Scratch scratch;
-  Forward remeasure{};
-  if (!call.stats) {
-    remeasure.options = options, remeasure.rows = rows, remeasure.input = call.kept;
+  Forward remeasure{};  // where no statistics were saved
+  if (!call.stats && rows) {
+    remeasure.options = options, remeasure.rows = rows, remeasure.input = call.saved;
     call.stats = remeasure.stats = scratch.take(padded(3 * rows));
   }
-  prepare_weight(kernels, call.weight, options, rows, scratch);
+  const float* slopes = prepare_weight(kernels, call, scratch);
   prepare(kernels, call.bias, 0, options, rows, scratch);
   call.far = bytes >= kFarBytes;
   prepare_output(call.dinput, rows, width, stream);
   prepare_output(call.dresidual, rows, width, stream);
+  prepare_output(call.dgate, rows, width, stream);
+  prepare_output(call.dscale, rows, width, stream);
   float* pending = scratch.take(workers * own);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
@@ -125,14 +158,14 @@ void run_rows(const Kernels& kernels, Backward call, int threads) {
       kernels.backward(call, first, last, tile, pending + worker * own, partials + group * each);
     }
   });
-  if (sums) finish(kernels, call.sums, kSums, partials, groups, width, threads);
+  if (sums) finish(kernels, call.sums, kSums, partials, groups, width, threads, slopes);
 }
 
 // ---- Samples and groups: each is a call of its own, with its own parameters.
 
 template <class... Tensors>
 void move_to(Index sample, Tensors&... tensors) {
-  ((tensors.data += tensors.data ? sample * tensors.leap : 0), ...);
+  ((tensors.data += tensors.data ? sample * tensors.batch_stride : 0), ...);
 }
 
 template <class Call, class Move>
@@ -206,26 +239,35 @@ bool threaded() {
 
 Index stats_size(const Options& options, Index rows) {
   if (options.phase != Phase::whole) return kPlanes * rows;
-  return (options.center && !options.keeps_n ? 3 : 1) * rows;
+  return (options.saves_means ? 3 : 1) * rows;
 }
 
-void run(const Kernels& kernels, Forward call, int threads) {
+bool recoverable(const Kernels& kernels, const Options& options, Columns weight, Columns bias,
+                 float least, float ratio) {
+  Scratch scratch;
+  convert(kernels, weight, options.weight_offset, options.width, scratch);
+  convert(kernels, bias, 0, options.width, scratch);
+  return kernels.recoverable(weight, bias, options.width, least, ratio);
+}
+
+void run(const Kernels& kernels, Forward& call, int threads) {
   if (call.options.layout == Layout::rows) return run_rows(kernels, call, threads);
   advise(call.y, call.samples * call.rows * call.options.width);
   if (call.options.layout == Layout::channels) return run_channels(kernels, call, threads);
   run_samples(kernels, call, threads, [](Index sample, Forward& part) {
-    move_to(sample, part.input, part.residual, part.y, part.weight, part.bias);
+    move_to(sample, part.input, part.gate, part.y, part.weight, part.sample_scale,
+            part.sample_shift);
   });
 }
 
-void run(const Kernels& kernels, Backward call, int threads) {
+void run(const Kernels& kernels, Backward& call, int threads) {
   if (call.options.layout == Layout::rows) return run_rows(kernels, call, threads);
   advise(call.dinput, call.samples * call.rows * call.options.width);
-  advise(call.dresidual, call.samples * call.rows * call.options.width);
+  advise(call.dgate, call.samples * call.rows * call.options.width);
   if (call.options.layout == Layout::channels) return run_channels(kernels, call, threads);
   run_samples(kernels, call, threads, [](Index sample, Backward& part) {
-    move_to(sample, part.dy, part.dh, part.kept, part.dinput, part.dresidual, part.weight,
-            part.sums[kWeightSum], part.sums[kBiasSum]);
+    move_to(sample, part.dy, part.saved, part.gate, part.weight, part.sample_scale, part.dinput,
+            part.dgate, part.sums[kWeightSum], part.dsample_scale, part.dsample_shift);
   });
 }
 
@@ -237,7 +279,7 @@ void run(const Kernels& kernels, Activation call, int threads) {
 
   Scratch scratch;
   prepare(kernels, call.bias, 0, call.options, rows, scratch);
-  prepare_output(call.output, rows, width, false);  // a matrix product reads it next
+  prepare_output(call.dy.data ? call.dinput : call.y, rows, width, false);  // a product reads it
   float* pending = scratch.take(workers * each);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {

@@ -9,8 +9,11 @@ bool threaded();
 
 // The floats of statistics for one sample's rows.
 Index stats_size(const Options& options, Index rows);
-void run(const Kernels& kernels, Forward call, int threads);
-void run(const Kernels& kernels, Backward call, int threads);
+// For save_output: see `recoverable` in normfuse/ops/norm.py.
+bool recoverable(const Kernels& kernels, const Options& options, Columns weight, Columns bias,
+                 float least, float ratio);
+void run(const Kernels& kernels, Forward& call, int threads);
+void run(const Kernels& kernels, Backward& call, int threads);
 void run(const Kernels& kernels, Activation call, int threads);
 
 }  // namespace normfuse

@@ -13,7 +13,7 @@ struct Row {
 };
 
 NORMFUSE_INLINE Row row_of(const Rows& rows, Index row) {
-  return {rows.data + row * rows.pitch, rows.type, rows.stream};
+  return {rows.data + row * rows.stride, rows.type, rows.stream};
 }
 
 NORMFUSE_INLINE Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
@@ -34,15 +34,22 @@ struct UsualForm {
   static NORMFUSE_INLINE Row output(Row row) { return {row.data, row.type, streams}; }
 };
 
-// A gated call has one usual form, for which the scheduler always prepares a weight.
+// A call with a factor has one usual form, for which the scheduler always prepares a weight.
 struct GatedForm : AnyForm {
   using Reading = GatedForm;
   static constexpr bool usual = true;
   static NORMFUSE_INLINE Columns parameter(Columns c) { return {c.data, c.step, c.type, true}; }
 };
 
-// What a kernel normalises: its input, a sum with a residual, or an input that has a gate.
-enum class Source { plain, add, gate_before, gate_after };
+// What a kernel has besides the norm: a residual; a gate on its input; a gate or scale on its
+// result.
+enum class Source { plain, add, factor_before, factor_after };
+
+// The tensor whose function is a factor: a call has a gate or a scale, or neither.
+template <class Call>
+NORMFUSE_INLINE const Rows& factors_of(const Call& call) {
+  return call.gate.data ? call.gate : call.scale;
+}
 
 // Access to tensors that all have the type `storage`. The mixed form tests each tensor's own type,
 // which spares one kernel for each combination.

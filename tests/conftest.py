@@ -2,6 +2,7 @@ import os
 import shlex
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import interpreter
@@ -12,8 +13,9 @@ from relocation import Emulated
 from thresholds import at_any_size  # noqa: F401
 
 import normfuse
-from normfuse import backends, dispatch, shaped
-from normfuse.backends import cpu
+from normfuse import backends
+from normfuse.backends.cpu import library
+from normfuse.runtime import bound, selection
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -34,7 +36,7 @@ ON_GPU = pytest.param("triton-gpu", marks=GPU)
 INTERPRETED = pytest.param(
     "triton-interpreted", marks=pytest.mark.skipif(HAS_GPU, reason="runs on the GPU instead")
 )
-EVERY_ISA = [f"cpu-{isa}" for isa in cpu.INSTRUCTION_SETS]
+EVERY_ISA = [f"cpu-{isa}" for isa in library.INSTRUCTION_SETS]
 
 
 class Target(NamedTuple):
@@ -54,12 +56,10 @@ class Target(NamedTuple):
 
 
 def forget_backends():
-    cpu.load.cache_clear()
-    backends.plan.cache_clear()
-    backends.activation.cache_clear()
-    backends._native_or_warn.cache_clear()
-    dispatch.forget()
-    shaped.forget()
+    library.load.cache_clear()
+    selection._native_or_warn.cache_clear()
+    backends._warned.clear()
+    bound.cache.clear()
 
 
 def pytest_addoption(parser):
@@ -74,8 +74,8 @@ def _other_library(request):
         if path or command:
             import tvm_ffi
 
-            library = Emulated(shlex.split(command)) if command else tvm_ffi.load_module(path)
-            context.setattr(tvm_ffi, "load_module", lambda _: library)
+            other = Emulated(shlex.split(command)) if command else tvm_ffi.load_module(path)
+            context.setattr(tvm_ffi, "load_module", lambda _: other)
             forget_backends()
         yield
 
@@ -102,48 +102,44 @@ def fresh_backends():
     forget_backends()
 
 
-@pytest.fixture
-def calls(monkeypatch, fresh_backends):
+@contextmanager
+def counting():
     """How often the norm's forward and backward kernels ran, and the activation's."""
-    # Here, because TRITON_INTERPRET must be settled first.
-    from normfuse.backends.triton.launch import TritonActivation, TritonPlan
-
     counts = Counter()
 
-    def counted(name, function):
-        def wrapper(*args, **kwargs):
-            result = function(*args, **kwargs)
-            counts[name] += 1
-            return result
+    def counted(bind):
+        def binder(operation, direction, *others):
+            def launch(*tensors):
+                real(*tensors)
+                counts[direction if operation.KERNEL == "norm" else operation.KERNEL] += 1
 
-        return wrapper
+            real = bind(operation, direction, *others)
+            return launch
 
-    def plan(*call):
-        made = cpu.CpuPlan(*call)
-        made.forward_kernel = counted("forward", made.forward_kernel)
-        made.backward_kernel = counted("backward", made.backward_kernel)
-        return made
+        return binder
 
-    monkeypatch.setattr(cpu, "plan", plan)
-    bind = cpu.activation
-    monkeypatch.setattr(cpu, "activation", lambda *call: counted("activation", bind(*call)))
-    monkeypatch.setattr(
-        TritonActivation, "__call__", counted("activation", TritonActivation.__call__)
-    )
-    for name in ("forward", "backward"):
-        launch = getattr(TritonPlan, f"launch_{name}")
-        monkeypatch.setattr(TritonPlan, f"launch_{name}", counted(name, launch))
-    return counts
+    with pytest.MonkeyPatch.context() as context:
+        for backend in map(backends.module, ("cpu", "triton")):
+            context.setattr(backend, "bind", counted(backend.bind))
+        forget_backends()
+        yield counts
+    forget_backends()
+
+
+@pytest.fixture
+def calls():
+    with counting() as counts:
+        yield counts
 
 
 def _forced(request, monkeypatch, calls):
     backend, _, variant = request.param.partition("-")
     if backend == "cpu":
-        if variant not in cpu.load().supported:
+        if variant not in library.load().supported:
             pytest.skip(f"this processor lacks {variant}")
         monkeypatch.setenv("NORMFUSE_CPU_ISA", variant)
         forget_backends()
-        assert cpu.load().isa == variant
+        assert library.load().isa == variant
     with normfuse.use_backend(backend):  # which raises, where it cannot serve, and never falls back
         yield Target(backend, torch.device("cuda:0" if variant == "gpu" else "cpu"), calls)
 

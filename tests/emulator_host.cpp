@@ -70,7 +70,8 @@ int main(int, char** argv) {
   for (std::string line; std::getline(std::cin, line);) {
     try {
       const ffi::Any result = evaluate(library, std::istringstream(line), memory);
-      std::cout << "ok " << result.as<ffi::String>().value_or("") << std::endl;
+      const char* truth = result.as<bool>().value_or(false) ? "true" : "";
+      std::cout << "ok " << result.as<ffi::String>().value_or(truth) << std::endl;
     } catch (const ffi::Error& error) {
       std::cout << "error " << error.message() << std::endl;
     }

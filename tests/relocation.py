@@ -58,8 +58,9 @@ class Fenced:
 
         def run(kernel, arguments):
             with moved(arguments, lambda size: beside_a_fence(size, self.side)) as copies:
-                kernel(*copies)
+                result = kernel(*copies)
             self.calls += 1
+            return result
 
         return lambda *options: lambda *arguments: run(function(*options), arguments)
 
@@ -89,7 +90,7 @@ class Emulated:
             return self.memory[start : start + size]
 
         with moved(arguments, allocate) as copies:
-            self.ask(name, options, copies)
+            return self.ask(name, options, copies) == "true"
 
     def ask(self, name, *calls):
         words = [" ".join([*map(self.spell, call), "call"]) for call in calls]

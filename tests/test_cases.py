@@ -15,7 +15,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from relocation import Fenced
 
-from normfuse.backends import cpu
+from normfuse.backends.cpu import library as cpu
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.activation import activate
 from normfuse.tools.check.cases import CASES, LAYOUTS, OPERANDS, Case
@@ -31,7 +31,8 @@ def assert_accurate(case, target):
     assert wanted <= shares.keys()
     if target.backend != "reference":
         assert target.calls["forward"] == 1
-        assert target.calls["backward"] == bool(wanted and "y" in case.loss)
+        passed_on = wanted == {"shift"} and not target.calls["backward"]  # it may be dy itself
+        assert passed_on or target.calls["backward"] == bool(wanted and "y" in case.loss)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -14,7 +14,7 @@ import torch
 from typer.testing import CliRunner
 
 from normfuse import functional
-from normfuse.backends import cpu
+from normfuse.backends.cpu import library as cpu
 from normfuse.tools.bench import clocks, grids, models, peers, worker, workloads
 from normfuse.tools.bench.results import Measurement, Results
 from normfuse.tools.check.cases import CASES

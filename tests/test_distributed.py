@@ -12,19 +12,27 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from conftest import EVERY_ISA, INTERPRETED, ON_GPU, forget_backends
+from conftest import EVERY_ISA, INTERPRETED, ON_GPU, counting, forget_backends
+from forms import step
 from ranks import Ranks
+from test_route import Unknown, assert_checkpoints_change_nothing, checkpointed, close
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.testing import assert_close
 
 import normfuse
 from normfuse import accelerate, distributed, report
 from normfuse.accelerate import fusions
-from normfuse.backends import cpu
+from normfuse.backends.cpu import library as cpu
 from normfuse.compat.colossalai import LayerNorm1D
 from normfuse.distributed import sequence_parallel, width_sharded
 from normfuse.tools.bench.sharded import collectives
@@ -226,6 +234,44 @@ def test_dropout_is_alike_on_copies_and_independent_on_shards(two):
     two(on_dropout)
 
 
+def on_checkpointing(adapt):
+    shape = (6, part(16).stop - part(16).start) if adapt is width_sharded else (6, 16)
+    norm = adapt(normfuse.add_layer_norm)
+    tensors = [torch.randn(each, requires_grad=True) for each in (shape, shape, shape[1], shape[1])]
+
+    def call(*tensors):
+        return norm(*tensors, dropout_p=0.3, return_sum=True)
+
+    with counting() as calls:
+        assert_checkpoints_change_nothing(call, tensors, calls)
+        for modes in ({"forward": Unknown}, {"backward": Unknown}):
+            close(checkpointed(call, tensors, "non-reentrant", **modes), step(call, tensors))
+
+
+@pytest.mark.parametrize("adapt", [width_sharded, sequence_parallel])
+def test_checkpointing_cold_and_warm_whoever_watches(two, adapt):
+    two(on_checkpointing, adapt)
+
+
+def on_same_bits():
+    norm, mine = width_sharded(normfuse.layer_norm), part(90)
+    x, dy = (torch.randn(700, 90)[:, mine] for _ in range(2))
+    x[::3] += 50
+
+    def results(rows, threads):
+        torch.set_num_threads(threads)
+        y = norm(own := x[rows].clone().requires_grad_(), x.shape[1])
+        return y, torch.autograd.grad(y, own, dy[rows])[0]
+
+    whole = results(slice(None), 3)
+    for rows in (slice(3, 4), slice(4, 5), slice(255), slice(None)):
+        assert_close(results(rows, 1), tuple(t[rows] for t in whole), rtol=0, atol=0)
+
+
+def test_a_sharded_row_has_the_same_bits_in_any_batch(ranks):
+    ranks(on_same_bits)
+
+
 # ---- DTensor
 
 
@@ -295,6 +341,36 @@ def on_other_dtensor_calls():
 
 def test_pending_sums_compile_out_and_errors(two):
     two(on_other_dtensor_calls)
+
+
+def on_pending_collectives():
+    """torch's parallel styles return tensors, and gradients, whose collectives have yet to end."""
+    stock = nn.ModuleDict(
+        {"down": nn.Linear(8, 8), "norm": normfuse.RMSNorm(8), "up": nn.Linear(8, 8)}
+    )
+    x, kinds = torch.randn(2, 4, 8), []
+    styles = {
+        "down": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "norm": SequenceParallel(use_local_output=True),
+        "up": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+    }
+
+    def gradient(model):
+        h = model.down(leaf := x.clone().requires_grad_())
+        kinds.append(type(h).__name__)
+        y = model.norm(normfuse.add_rms_norm(h, h))
+        return torch.autograd.grad(model.up(y).sin().sum(), leaf)
+
+    expected = gradient(stock)
+    with counting() as calls:
+        assert_close(
+            gradient(parallelize_module(copy.deepcopy(stock), mesh_of(), styles)), expected
+        )
+    assert kinds == ["Tensor", "AsyncCollectiveTensor"] and calls == {"forward": 2, "backward": 2}
+
+
+def test_the_results_of_parallel_styles_reach_the_kernels(two):
+    two(on_pending_collectives)
 
 
 def test_the_example():

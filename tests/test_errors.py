@@ -15,8 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from normfuse import add_layer_norm, backends, layer_norm, layout, rms_norm, use_backend
-from normfuse.backends import cpu
+from normfuse import add_layer_norm, layer_norm, rms_norm, use_backend
+from normfuse.backends.cpu import library as cpu
+from normfuse.runtime import selection, strides
+from normfuse.tools.bench.stand_in import DEVICES, StandInDriver
 
 BAD = [
     ({"weight": torch.ones(8)}, ValueError, r"weight has shape \(8,\), expected \(4,\)"),
@@ -112,8 +114,8 @@ def test_overlap_agrees_with_listing_the_elements(first, second):
         memory.as_strided([size for size, _ in dims], [step for _, step in dims], offset)
         for dims, offset in (first, second)
     )
-    assert layout.overlap(a, b) == bool(torch.isin(a.contiguous(), b.contiguous()).any())
-    assert layout.overlaps_itself(a) or a.unique().numel() == a.numel()
+    assert strides.overlap(a, b) == bool(torch.isin(a.contiguous(), b.contiguous()).any())
+    assert strides.overlaps_itself(a) or a.unique().numel() == a.numel()
 
 
 def test_a_remembered_plan_refuses_other_widths(kernels):
@@ -150,25 +152,34 @@ def test_a_parameter_whose_storage_was_freed(native):
     ],
 )
 def test_the_library_itself_refuses_what_would_overrun(spoil):
-    module = cpu.load().module
-    types = ("torch.float32",) * 2
-    options = ("baseline", 8, *types, True, False, 1e-5, 1.0, 0.0, 0, 1.0, 0, 0, 0)
+    module, options = cpu.load().module, ("isa", "baseline", "width", 8, "center", True)
     x, w, stats, seed = torch.ones(4, 8), torch.ones(8), torch.ones(3, 4), torch.ones(2).int()
-    forward = [x, x, w, w, w, seed, x.clone(), x.clone(), stats.clone()]
-    backward = [x, x, x, stats, w, w, seed, x.clone(), x.clone(), w.clone(), w.clone(), w.clone()]
-    for function, tensors, required in (
-        (module.bind_forward(*options), forward, (0, 6)),
-        (module.bind_backward(*options), backward, (0, 2)),
+    rows, columns = "input residual y h dy dh dinput dresidual", "input_bias weight bias"
+    named = {name: x.clone() for name in f"{rows} gate dgate scale shift dscale".split()}
+    named |= {prefix + name: w.clone() for name in columns.split() for prefix in ("", "d")}
+    named |= {"stats": stats, "seed": seed}
+    for bind, names in (
+        (module.bind_norm_forward, "input,residual,input_bias,weight,bias,seed,y,h,stats"),
+        (module.bind_norm_forward, "input,gate,y"),
+        (module.bind_norm_forward, "input,scale,shift,y"),
+        (module.bind_norm_backward, "dy,dh,input,stats,weight,seed,dinput,dresidual,dinput_bias"),
+        (module.bind_norm_backward, "dy,input,stats,gate,dgate,dweight,dbias"),
+        (module.bind_norm_backward, "dy,input,stats,scale,dscale"),
+        (module.bind_activation_forward, "input,bias,seed,y"),
+        (module.bind_activation_backward, "dy,input,bias,seed,dinput,dbias"),
     ):
-        function(1, *tensors)
+        function, tensors = bind(names, *options), [named[name] for name in names.split(",")]
+        function(*tensors)
         for index, tensor in enumerate(tensors):
             spoiled = spoil(tensor)
-            if spoiled is None and index not in required:
-                continue
             if spoiled is not None and spoiled.shape == (8,) and spoiled.dtype != torch.float64:
                 continue  # parameters may have any kernel type, and inputs among them any stride
             with pytest.raises(ValueError, match="normfuse: expected"):
-                function(1, *tensors[:index], spoiled, *tensors[index + 1 :])
+                function(*tensors[:index], spoiled, *tensors[index + 1 :])
+        with pytest.raises(ValueError, match="the tensors that it was bound to"):
+            function(*tensors[1:])
+        with pytest.raises(ValueError, match="expected unheard_of to have a use"):
+            bind(f"{names},unheard_of", *options)
 
 
 def test_a_forced_backend_never_falls_back():
@@ -222,21 +233,24 @@ def test_an_unserved_gpu_gets_one_warning_and_the_reference(
 ):
     import triton
 
-    class Driver:
+    class Driver(StandInDriver):
+        def get_active_torch_device(self):
+            return torch.device("cuda")
+
         def get_current_target(self):
             if fault == "driver":
                 raise RuntimeError("no cc")
-            return triton.backends.compiler.GPUTarget("cuda", 70, 32)
+            return super().get_current_target()
 
+    driver = Driver(DEVICES["sm_80"]._replace(architecture=70))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setattr(triton.runtime, "driver", type("Drivers", (), {"active": Driver()}))
-    monkeypatch.setattr(torch.cuda, "device", torch.device)
+    monkeypatch.setattr(triton.runtime, "driver", type("Drivers", (), {"active": driver}))
     if fault == "missing":
         monkeypatch.setitem(sys.modules, "triton", None)
     if fault == "old":
         monkeypatch.setattr(triton, "__version__", "3.5.1")
     with pytest.warns(UserWarning, match=reason) as caught:
-        assert {backends.choose(torch.device("cuda:0"), None) for _ in range(2)} == {"reference"}
+        assert {selection.choose(torch.device("cuda:0"), None) for _ in range(2)} == {"reference"}
     assert len(caught) == 1
 
 

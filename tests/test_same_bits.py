@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
 import normfuse
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.runtime.activation import activate
 from normfuse.tools.check.cases import LAYOUTS, Case
 
 FORMS = [("layer_norm", {}), ("add_rms_norm", {"return_sum": True}), ("add_layer_norm", {})]
@@ -85,3 +89,92 @@ def test_runs_and_thread_counts(native, function, options, shape):
     finally:
         torch.set_num_threads(threads)
     assert native.calls["backward"] == 5
+
+
+# ---- Every operation. Each takes rows as [samples, tokens, width] and gives y in that shape.
+
+
+def channels(function, last):
+    def call(x, other, weight, bias):
+        x = x.mT if last else torch.empty(x.mT.shape).to(x).copy_(x.mT)
+        return function(x, weight).mT
+
+    return call
+
+
+def adaptive(function, sigmoid):
+    return lambda x, scale, *_: function(x, scale, scale.flip(-1), sigmoid=sigmoid)
+
+
+# With the dimensions that `other` varies along.
+OPERATIONS = {
+    "layer_norm": (lambda x, _, w, b: normfuse.layer_norm(x, w.shape, w, b), ()),
+    "rms_norm": (lambda x, _, w, b: normfuse.rms_norm(x, w.shape, w, save_output=True), ()),
+    "add": (lambda x, r, w, b: normfuse.add_layer_norm(x, r, w, b, input_bias=b), (0, 1)),
+    "broadcast": (lambda x, r, w, b: normfuse.add_rms_norm(x, r, w, return_sum=True)[0], (1,)),
+    "channels": (channels(normfuse.channel_layer_norm, last=False), ()),
+    "channels last": (channels(normfuse.channel_rms_norm, last=True), ()),
+    "gate": (lambda x, z, w, b: normfuse.gated_rms_norm(x, z, w), (0, 1)),
+    "groups": (
+        lambda x, z, w, b: normfuse.gated_rms_norm(
+            x, z, w, gate_first=True, group_size=len(w) // 2
+        ),
+        (0, 1),
+    ),
+    "activation": (lambda x, _, w, b: activate(x, b, "gelu", 0.0), ()),
+    **{
+        f"{name}, {'sigmoid' if sigmoid else 'one plus'}": (adaptive(function, sigmoid), dims)
+        for sigmoid, function in enumerate(
+            (normfuse.adaptive_layer_norm, normfuse.adaptive_rms_norm)
+        )
+        for name, dims in (("one scale", ()), ("samples", (0,)), ("shared", (1,)), ("rows", (0, 1)))
+    },
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_any_part_of_any_batch_on_any_threads(kernels, name):
+    call, dims = OPERATIONS[name]
+    most = 4 if kernels.interpreted else 700
+
+    def step(x, other, weight, bias, dy, threads=2):
+        torch.set_num_threads(threads)
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, other, weight, bias)]
+        y = call(*leaves)
+        return y, *torch.autograd.grad(y, leaves, dy, materialize_grads=True)
+
+    @settings(phases=[Phase.generate], max_examples=3 if kernels.backend == "triton" else 12)
+    @given(
+        st.tuples(st.integers(2, 3), st.integers(2, most), st.integers(2, 90)),
+        st.sampled_from(KERNEL_DTYPES),
+        st.sampled_from([1, 3, 4]),
+        st.randoms(),
+    )
+    def check(sizes, dtype, threads, random):
+        shape = (*sizes[:2], 2 * sizes[2])
+        x, dy = (kernels.randn(*shape, dtype=dtype) for _ in range(2))
+        x[:, ::3] += 50  # neighbours that need the second look at their mean
+        other = kernels.randn(
+            *(n if i in (*dims, 2) else 1 for i, n in enumerate(shape)), dtype=dtype
+        )
+        weight, bias = (1 + kernels.randn(shape[2], dtype=dtype) / 8 for _ in range(2))
+        whole = step(x, other, weight, bias, dy)
+        if kernels.backend == "cpu":
+            # torch itself sums the gradient of what it has broadcast.
+            again, ours = step(x, other, weight, bias, dy, threads), [0, 1, 3, 4]
+            ours += [] if name == "broadcast" else [2]
+            assert_equal([again[i] for i in ours], [whole[i] for i in ours])
+        sample, token = random.randrange(shape[0]), random.randrange(shape[1])
+        one, every = [slice(sample, sample + 1), slice(token, token + 1)], slice(None)
+        for part in (one, [one[0], every], [every, one[1]]):
+            own = tuple(part[i] if i in dims else every for i in range(2))
+            part = tuple(part)
+            got = step(x[part].clone(), other[own].clone(), weight, bias, dy[part].clone())
+            assert_equal(got[:2], [tensor[part] for tensor in whole[:2]])
+
+    before = torch.get_num_threads()
+    try:
+        check()
+    finally:
+        torch.set_num_threads(before)
+    assert kernels.calls.total() >= 3 * 8

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import normfuse
-from normfuse import dispatch
+from normfuse.runtime import bound
 from normfuse.tools.check.cases import Case
 
 CPU = torch.device("cpu")
@@ -58,7 +58,7 @@ def test_python_threads_at_once(calls, two_threads):
 
     def work(turn):
         if turn % 40 == 0:
-            dispatch.forget()  # under the other threads' feet
+            bound.cache.clear()  # under the other threads' feet
         return same(steps[turn % len(steps)](), expected[turn % len(steps)])
 
     with ThreadPoolExecutor(6) as pool:

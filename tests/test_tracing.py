@@ -6,15 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from forms import FORMS, step
 from torch import nn
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import normfuse
-from normfuse import add_layer_norm, add_rms_norm, layer_norm, operators, rms_norm
-from normfuse.ops.declaration import Request, resolve
+from normfuse import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from normfuse.tools.check.cases import OPERANDS, Case
 from normfuse.tools.check.oracle import excesses
 
@@ -137,25 +139,37 @@ def test_compile_around_function_transforms(native):
     close(compiled(x), per_sample(torchs)(x))
 
 
-@pytest.mark.parametrize(
-    ("function", "options"),
-    [(name, {}) for name in OPERANDS] + [("add_rms_norm", {"return_sum": True, "dropout_p": 0.5})],
-)
-def test_opcheck(native, function, options):
-    arguments, (dy, dh) = Case("", function, (3, 5, 24), options=options).build(native.device)
-    operands = [arguments.get(name) for name in OPERANDS["add_layer_norm"]]
-    spec, _ = resolve(Request(function, 24, 1e-5, 0.0, False, None, **options), *operands, None)
-    seed = native.tensor([1, 2], torch.int32) if spec.dropout_p else None
-    rest = (native.backend, *spec)
-    torch.library.opcheck(operators.forward, (*operands, seed, *rest))
-    operands = [None if operand is None else operand.detach() for operand in operands]
-    torch.library.opcheck(operators.infer, (*operands, seed, *rest))
-    _, kept, stats = operators.forward(*operands, seed, *rest)
-    needs = [operand is not None for operand in operands]
-    kept = kept if needs[1] else operands[0]
-    torch.library.opcheck(
-        operators.backward, (dy, dh, kept, stats, operands[3], seed, needs, *rest)
-    )
+@pytest.mark.parametrize("form", FORMS)
+def test_opcheck(native, form):
+    """On the very calls that an observer is shown."""
+    seen = []
+
+    def policy(_, operator, *args, **kwargs):
+        if operator.namespace == "normfuse":
+            seen.append((operator, tree_map_only(torch.Tensor, torch.Tensor.detach, args)))
+        return False
+
+    call, tensors = FORMS[form](native.device)
+    with create_selective_checkpoint_contexts(policy)[0]:
+        with torch.no_grad():
+            call(*tensors)
+        call(*tensors)[0].sum().backward()
+    assert [operator.name().rpartition("_")[2] for operator, _ in seen][:3:2] == [
+        "forward",
+        "backward",
+    ]
+    for operator, arguments in seen:
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_operation_compiles_to_its_kernels(native, form):
+    call, tensors = FORMS[form](native.device)
+    expected = step(call, tensors)
+    native.calls.clear()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    close(step(compiled, tensors), expected)
+    assert native.calls.total() == 2
 
 
 def _export(strict):
@@ -339,6 +353,12 @@ def test_nested_tensors(layout):
     expected = [F.layer_norm(sample, (8,), w, w) for sample in samples]
     close(list(y.unbind()), expected)
     close(*(torch.autograd.grad(torch.cat(each).sum(), w) for each in (y.unbind(), expected)))
+
+
+def test_a_transposed_jagged_tensor():
+    samples = [torch.randn(length, 8, 16) for length in (3, 5)]
+    x = torch.nested.nested_tensor(samples, layout=torch.jagged).transpose(1, 2)
+    close(list(layer_norm(x, 16).unbind()), list(F.layer_norm(x, (16,)).unbind()))
 
 
 def test_empty_rows_and_inference_mode(native):

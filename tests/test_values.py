@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from normfuse import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from normfuse.ops import dropout
 from normfuse.ops.declaration import KERNEL_DTYPES
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -148,3 +149,19 @@ def test_every_subset_of_gradients(target, wanted):
     ((F.layer_norm(h, (24,), weight, bias) * dy).sum() + (h * dh).sum()).backward()
     for got, want, needed in zip(ours, exact, wanted, strict=True):
         assert_close(got.grad, want.grad.float() if needed else None)
+
+
+def test_a_saved_n_bounds_the_error_by_the_terms_that_cancel(kernels):
+    """Dropout leaves most of these rows one value, whose gradient then mostly cancels."""
+    x = (kernels.randn(256, 8) + 30).bfloat16().requires_grad_()
+    residual, dy = (kernels.randn(256, 8, dtype=torch.bfloat16) for _ in range(2))
+    torch.manual_seed(1)
+    factors = dropout.factors(dropout.draw_seed(x.device), x.shape, 0.9, torch.float64)
+    torch.manual_seed(1)
+    (got,) = torch.autograd.grad(add_layer_norm(x, residual, dropout_p=0.9), x, dy)
+    wide = x.detach().double().requires_grad_()
+    h = wide * factors + residual
+    (exact,) = torch.autograd.grad(F.layer_norm(h, (8,)), wide, dy.double())
+    terms = factors * dy / h.std(-1, correction=0, keepdim=True)
+    rounding = (terms.bfloat16() - terms).norm()
+    assert terms.norm() > 1.5 * exact.norm() and (got - exact).norm() <= 2 * rounding

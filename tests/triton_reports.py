@@ -1,9 +1,9 @@
-"""Compiles what the launcher would launch, for a GPU that need not be there. Prints JSON lines.
+"""Makes calls on the stand-in driver, and reports on each kernel launched. Prints JSON lines.
 
     python tests/triton_reports.py sm_90 layer_norm:bfloat16:4096 ...
 
 A cell is OPERATION:DTYPE:WIDTH[:SPAN] with an operation of the benchmark or an activation, or
-else an index into the table of cases.
+else an index into the table of cases, or hungry:INDEX for one of HUNGRY.
 sharded: before a cell gives the width-sharded kernels.
 This is a process of its own, because Triton decides between compiling and interpreting at import.
 """
@@ -19,37 +19,19 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from hungry import HUNGRY
 
 import normfuse
-from normfuse import backends, dispatch
 from normfuse.backends.triton import tiles
 from normfuse.backends.triton.launcher import Launcher
-from normfuse.backends.triton.tuning import Gpu
-from normfuse.dispatch import validated
-from normfuse.distributed.width import norm as sharded_norm
-from normfuse.ops import dropout
-from normfuse.ops.declaration import ACTIVATIONS
+from normfuse.distributed import groups, width_sharded
+from normfuse.ops.curves import ACTIVATIONS
 from normfuse.runtime.activation import activate
 from normfuse.tools.bench.grids import Cell
+from normfuse.tools.bench.stand_in import DEVICES, StandInDriver
 from normfuse.tools.check.cases import CASES
 
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Gpu(108, 32, True, 167936)),
-    "sm_86": (GPUTarget("cuda", 86, 32), Gpu(84, 32, True, 102400)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Gpu(132, 32, True, 233472)),
-    "sm_100": (GPUTarget("cuda", 100, 32), Gpu(148, 32, True, 233472)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Gpu(304, 64)),
-}
-
-
-class AbsentGpu:
-    """As much of a Triton driver as compiling needs."""
-
-    def __init__(self, target):
-        self.get_current_target = lambda: target
-        self.get_current_device = lambda: 0
-        self.get_current_stream = lambda device: 0
+launched = []  # each launch's compiled kernel and tile
 
 
 def access_widths(ptx, helper):
@@ -68,7 +50,7 @@ def access_widths(ptx, helper):
 
 
 def describe(kernel, tile):
-    report = {"kernel": kernel.name, "shared": kernel.metadata.shared, "threads": tile.threads}
+    report = {"kernel": kernel.name, "shared": kernel.metadata.shared, **tile._asdict()}
     report["resident"] = tile.resident if kernel.name == "backward" else 1
     report["binary"] = len(kernel.kernel)
     if "ptx" not in kernel.asm:
@@ -84,68 +66,76 @@ def describe(kernel, tile):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "float64": ".f64" in ptx,
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+        "flushing": sorted(set(re.findall(r"\b(\w+)[.\w]*\.ftz\b", ptx))),
         "loads": access_widths(ptx, tiles.load),
         "stores": access_widths(ptx, tiles.store),
     }
 
 
-compiled = []
+def noting(call):
+    """Notes the launches that went through, and so not those of a tile that was too large."""
+
+    def noted(launcher, *arguments):
+        def record(launch):
+            kernel = launcher.kernel.warmup(*launch.arguments, grid=(1,), **launcher.options)
+            launched.append((kernel, launcher.tile))
+
+        triton.runtime.driver.active.record = record
+        call(launcher, *arguments)
+
+    return noted
 
 
-def compile_only(launcher, grid, tensors, numbers, constants):
-    kernel = launcher.kernel.warmup(*tensors, *numbers, *constants, grid=grid, **launcher.options)
-    compiled.append((kernel, launcher.tile))
-
-
-def compile_case(case):
-    """Make the case's call, with and without gradients. Each launch compiles and does not run."""
-    compiled.clear()
+def run_case(case, adapt=lambda function: function):
+    """Make the case's call, with and without gradients."""
     arguments, grads = case.build(torch.device("cpu"))
-    with normfuse.use_backend("triton"):
-        if case.group == "bench":
-            with torch.no_grad():
-                getattr(normfuse, case.function)(**arguments)
-        outputs = getattr(normfuse, case.function)(**arguments)
+    function = adapt(getattr(normfuse, case.function))
+    if case.group == "bench":
+        with torch.no_grad():
+            function(**arguments)
+    outputs = function(**arguments)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     if outputs[0].requires_grad and grads[0] is not None:
         used = [grad for grad in grads if grad is not None]
         torch.autograd.backward(outputs[: len(used)], used)
-    return list(compiled)
 
 
-def compile_activation(function, dtype, rows, width):
-    compiled.clear()
+def run_activation(function, dtype, rows, width):
     x = torch.zeros(rows, width, dtype=getattr(torch, dtype), requires_grad=True)
-    with normfuse.use_backend("triton"):
-        activate(x, x[0], function, 0.1).backward(x.detach())
-    return list(compiled)
+    activate(x, x[0], function, 0.1).backward(x.detach())
 
 
-def compile_sharded(operation, dtype, width):
-    """Both phases of both directions, as the only rank."""
-    shard = dispatch.Shard(dropout.draw_seed, functools.partial(sharded_norm, group=None))
+def run_sharded(operation, dtype, width):
+    """Both phases of both directions, with collectives that do nothing."""
+    collectives = dict.fromkeys(("all_gather", "all_reduce"), mock.DEFAULT)
     with (
-        mock.patch.multiple(torch.distributed, all_gather=mock.DEFAULT, all_reduce=mock.DEFAULT),
-        mock.patch.object(dispatch, "validated", lambda *a: validated(*a[:3], shard=shard)),
+        mock.patch.multiple(torch.distributed, **collectives, get_world_size=lambda _: 2),
+        mock.patch.object(groups, "size", lambda _: 2),
     ):
-        dispatch.forget()
-        return compile_case(Cell(operation, dtype, 4, int(width)).case())
+        run_case(Cell(operation, dtype, 4, int(width)).case(), width_sharded)
+
+
+def kernels_of(run, *arguments):
+    launched.clear()
+    with normfuse.use_backend("triton"):
+        run(*arguments)
+    return list(launched)
 
 
 def reports(cell):
-    if cell.startswith("sharded:"):
-        return [describe(*each) for each in compile_sharded(*cell.split(":")[1:])]
-    if cell.isdigit():
-        return [describe(*each) for each in compile_case(CASES[int(cell)])]
-    operation, dtype, width, *span = cell.split(":")
-    span = int(span[0]) if span else 0
+    operation, *rest = cell.split(":")
+    if operation == "sharded":
+        return [describe(*each) for each in kernels_of(run_sharded, *rest)]
+    if operation == "hungry" or not rest:
+        case = HUNGRY[int(*rest)] if rest else CASES[int(cell)]
+        return [describe(*each) for each in kernels_of(run_case, case)]
+    dtype, width, span = rest[0], int(rest[1]), int([*rest, 0][2])
     each = 1 if "gate" in operation else span or 1  # rows in a sample
-    runs = [
-        compile_activation(operation, dtype, rows, int(width))
-        if operation in ACTIVATIONS
-        else compile_case(Cell(operation, dtype, rows * each, int(width), span).case())
-        for rows in (4, 1, 16)
-    ]
+    if operation in ACTIVATIONS:
+        run = functools.partial(run_activation, operation, dtype, width=width)
+    else:
+        run = lambda rows: run_case(Cell(operation, dtype, rows * each, width, span).case())  # noqa: E731
+    runs = [kernels_of(run, rows) for rows in (4, 1, 16)]
     return [
         {**describe(*first), "recompiled": any(kernel is not first[0] for kernel, _ in others)}
         for first, *others in zip(*runs, strict=True)
@@ -153,11 +143,8 @@ def reports(cell):
 
 
 if __name__ == "__main__":
-    target, gpu = TARGETS[sys.argv[1]]
-    triton.runtime.driver.set_active(AbsentGpu(target))
-    backends.triton.describe = lambda device: "compiling only"
-    Gpu.of = lambda device: gpu
-    Launcher.__call__ = compile_only
+    StandInDriver(DEVICES[sys.argv[1]]).install()
+    Launcher.__call__ = noting(Launcher.__call__)
     for cell in sys.argv[2:]:
         for report in reports(cell):
             print(json.dumps({"cell": cell, **report}), flush=True)

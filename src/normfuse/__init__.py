@@ -1,16 +1,20 @@
 """Fast, accurate LayerNorm and RMSNorm, fused with the bias, dropout and residual around them."""
 
+from normfuse import distributed as distributed  # which lets the functions take DTensors
 from normfuse.accelerate import accelerate, report, restore, verify
 from normfuse.backends import use_backend
-from normfuse.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from normfuse.modules import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
-from normfuse.variants import (
+from normfuse.functional import (
     adaptive_layer_norm,
     adaptive_rms_norm,
+    add_layer_norm,
+    add_rms_norm,
     channel_layer_norm,
     channel_rms_norm,
     gated_rms_norm,
+    layer_norm,
+    rms_norm,
 )
+from normfuse.modules import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
 
 __version__ = "0.1.0"
 

@@ -1,14 +1,25 @@
-"""The plain and the add norms. docs/api.md describes every argument."""
+"""Every public function. docs/api.md describes their arguments."""
+
+# mypy: disable-error-code="no-any-return"
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
-from normfuse import shortcut
-from normfuse.dispatch import norm
-from normfuse.ops.declaration import Request
+from normfuse.ops.adaptive import AdaptiveNorm
+from normfuse.ops.add import AddNorm
+from normfuse.ops.channel import ChannelNorm
+from normfuse.ops.gated import GatedNorm
+from normfuse.ops.plain import PlainNorm
+from normfuse.runtime.route import ROUTES
+
+# Each `options` below is its operation's `Options`, as a plain tuple.
+_LAYER, _RMS = True, False  # center
+_plain, _add, _channel, _gated, _adaptive = (
+    ROUTES[kind.NAME] for kind in (PlainNorm, AddNorm, ChannelNorm, GatedNorm, AdaptiveNorm)
+)
 
 
 def layer_norm(
@@ -35,18 +46,10 @@ def layer_norm(
     """
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
-    request: tuple[Any, ...] = (
-        "layer_norm",
-        normalized_shape,
-        eps,
-        weight_offset,
-        round_before_weight,
-        out_dtype,
-    )
-    if save_output and is_grad_enabled():
-        request = _saving_output(request)
-    y = shortcut.run(request, input, weight, bias) if out is None else None
-    return norm(request, input, None, None, weight, bias, out) if y is None else y
+    options = (
+        normalized_shape, _LAYER, eps, weight_offset, round_before_weight, out_dtype, save_output,
+    )  # fmt: skip
+    return _plain(layer_norm, options, input, weight, bias, out)
 
 
 def rms_norm(
@@ -67,18 +70,10 @@ def rms_norm(
     """
     if type(normalized_shape) is list:
         normalized_shape = tuple(normalized_shape)
-    request: tuple[Any, ...] = (
-        "rms_norm",
-        normalized_shape,
-        eps,
-        weight_offset,
-        round_before_weight,
-        out_dtype,
-    )
-    if save_output and is_grad_enabled():
-        request = _saving_output(request)
-    y = shortcut.run(request, input, weight, None) if out is None else None
-    return norm(request, input, None, None, weight, None, out) if y is None else y
+    options = (
+        normalized_shape, _RMS, eps, weight_offset, round_before_weight, out_dtype, save_output,
+    )  # fmt: skip
+    return _plain(rms_norm, options, input, weight, None, out)
 
 
 def add_layer_norm(
@@ -109,13 +104,11 @@ def add_layer_norm(
 
     The other keywords are as in `layer_norm`.
     """
-    request: tuple[Any, ...] = (
-        "add_layer_norm", None, eps, weight_offset, round_before_weight, out_dtype,
-        alpha, dropout_p, return_sum, sum_dtype,
+    options = (
+        _LAYER, eps, alpha, dropout_p, return_sum, sum_dtype,
+        weight_offset, round_before_weight, out_dtype, save_output,
     )  # fmt: skip
-    if save_output and is_grad_enabled():
-        request = _saving_output(request)
-    return norm(request, input, residual, input_bias, weight, bias, out)
+    return _add(add_layer_norm, options, input, residual, input_bias, weight, bias, out)
 
 
 def add_rms_norm(
@@ -139,14 +132,71 @@ def add_rms_norm(
 
     `eps` is as in `rms_norm`, and keywords are as in `add_layer_norm`.
     """
-    request: tuple[Any, ...] = (
-        "add_rms_norm", None, eps, weight_offset, round_before_weight, out_dtype,
-        alpha, dropout_p, return_sum, sum_dtype,
+    options = (
+        _RMS, eps, alpha, dropout_p, return_sum, sum_dtype,
+        weight_offset, round_before_weight, out_dtype, save_output,
     )  # fmt: skip
-    if save_output and is_grad_enabled():
-        request = _saving_output(request)
-    return norm(request, input, residual, input_bias, weight, None, out)
+    return _add(add_rms_norm, options, input, residual, input_bias, weight, None, out)
 
 
-def _saving_output(request: tuple[Any, ...]) -> Request:
-    return Request(*request)._replace(save_output=True)
+def channel_layer_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dim: int = 1,
+) -> Tensor:
+    """LayerNorm over one inner dimension, as in ConvNeXt. It keeps the input's memory format."""
+    return _channel(channel_layer_norm, (dim, _LAYER, eps), input, weight, bias)
+
+
+def channel_rms_norm(
+    input: Tensor, weight: Tensor | None = None, eps: float | None = None, *, dim: int = 1
+) -> Tensor:
+    """RMSNorm over one inner dimension. It keeps the input's memory format."""
+    return _channel(channel_rms_norm, (dim, _RMS, eps), input, weight, None)
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate_first: bool = False,
+    group_size: int | None = None,
+) -> Tensor:
+    """`rms_norm(input) * weight * silu(gate)` over the last dimension, in the input's dtype.
+
+    Args:
+        gate: Has the input's shape.
+        gate_first: Normalise `input * silu(gate)` instead, as Mamba 2 does.
+        group_size: Normalise each run of this many columns on its own.
+    """
+    return _gated(gated_rms_norm, (group_size, eps, gate_first), input, gate, weight)
+
+
+def adaptive_layer_norm(
+    input: Tensor, scale: Tensor, shift: Tensor | None, eps: float = 1e-5, *, sigmoid: bool = False
+) -> Tensor:
+    """`n * (1 + scale) + shift`, where n is the input normalised over its last dimension.
+
+    Args:
+        scale, shift: Broadcast to the input as in torch: [batch, 1, width] for each sample of
+            [batch, tokens, width], or the input's shape for each row.
+        sigmoid: `n * sigmoid(scale) + shift` instead, as in Protenix.
+    """
+    return _adaptive(adaptive_layer_norm, (_LAYER, eps, sigmoid), input, scale, shift)
+
+
+def adaptive_rms_norm(
+    input: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float | None = None,
+    *,
+    sigmoid: bool = False,
+) -> Tensor:
+    """`adaptive_layer_norm` without subtracting the mean."""
+    return _adaptive(adaptive_rms_norm, (_RMS, eps, sigmoid), input, scale, shift)

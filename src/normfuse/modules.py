@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.functional import layer_norm, rms_norm
-from normfuse.variants import channel_layer_norm, channel_rms_norm
+from normfuse.functional import channel_layer_norm, channel_rms_norm, layer_norm, rms_norm
 
 # TorchScript compiles only the first branch of each forward; it cannot call the kernels.
 

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from normfuse.accelerate import probing
 from normfuse.accelerate.probing import ARITHMETIC, Audit, Declined, Spy, distance, noise
-from normfuse.functional import layer_norm, rms_norm
-from normfuse.ops.declaration import KERNEL_DTYPES, Request
-from normfuse.variants import channel_norm, gated_norm
+from normfuse.functional import channel_layer_norm, gated_rms_norm, layer_norm, rms_norm
+from normfuse.ops.channel import ChannelNorm
+from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.ops.gated import GatedNorm
+from normfuse.runtime import route
 
 _RESHAPES = frozenset("view reshape view_as reshape_as flatten unflatten contiguous".split())
 _ALLOWED = (
@@ -56,17 +58,20 @@ class Formula(NamedTuple):
     layout: str = "unknown"
 
     def gated(self, x: Tensor, gate: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
-        weight = attributes.get(self.weight)
-        return gated_norm(self._request(), x, gate, weight, self.gate, self.group_size)
+        first, rounds = self.gate == "silu_first", self.rounding == "normalized"
+        function = "silu" if first else self.gate
+        options = (self.group_size, self.eps, first, function, self.offset, rounds, self.out_dtype)
+        y: Tensor = route.run(
+            gated_rms_norm, GatedNorm, options, (x, gate, attributes.get(self.weight))
+        )
+        return y
 
     def over_channels(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
         """For a formula that rounds once."""
-        weight, bias = attributes.get(self.weight), attributes.get(self.bias)
-        return channel_norm(self._request(), x, weight, bias, 1)
-
-    def _request(self) -> Request:
-        name, rounds = "layer_norm" if self.center else "rms_norm", self.rounding == "normalized"
-        return Request(name, None, self.eps, self.offset, rounds, self.out_dtype)
+        operands = (x, attributes.get(self.weight), attributes.get(self.bias))
+        options = (1, self.center, self.eps, self.offset, False, self.out_dtype)
+        y: Tensor = route.run(channel_layer_norm, ChannelNorm, options, operands)
+        return y
 
     def __call__(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
         center, eps, weight, bias, offset, rounding, out_dtype, _, _, _ = self

@@ -1,17 +1,17 @@
-"""Which back end serves a call. Each is a module with `describe`, `plan` and `activation`."""
+"""The back ends. Each is a package with `describe` and `bind`, imported on first use."""
 
-import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
-from normfuse.ops.declaration import ActivationSpec, Spec
-from normfuse.runtime.private.calls import constant_under_compile
+from normfuse.backends import reference
+from normfuse.backends.errors import KernelError, UnavailableError
+from normfuse.ops.declaration import Launcher, Operation
 
 NAMES = ("cpu", "triton", "reference")
 NATIVE = {"cpu": "cpu", "cuda": "triton"}  # by device type; ROCm devices are "cuda" too
@@ -26,6 +26,7 @@ class _Forced(threading.local):
 forced = _Forced()
 # An entry for each open `use_backend` in any thread. Seeing it empty is quicker than `forced.name`.
 forcing: list[str] = []
+_warned: set[torch.device] = set()
 
 
 @contextmanager
@@ -45,24 +46,15 @@ def use_backend(name: str) -> Iterator[None]:
         forced.name = previous
 
 
-def choose(device: torch.device, obstacle: str | None) -> str:
-    """The back end for a call. `obstacle` says what in the call no kernel covers, if anything."""
-    name = forced.name
-    if name is None:
-        return "reference" if obstacle else _automatic(device)
-    if name != "reference":
-        reason = obstacle or why_unavailable(name, device)
-        if reason:
-            raise UnavailableError(f"the {name} back end cannot serve this call: {reason}")
-    return name
+def module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def describe(name: str, device: torch.device) -> str:
     """One line on what the back end runs on this device. Raises UnavailableError if it cannot."""
-    return str(importlib.import_module(f"{__name__}.{name}").describe(device))
+    return str(module(name).describe(device))
 
 
-@constant_under_compile
 def why_unavailable(name: str, device: torch.device) -> str | None:
     try:
         describe(name, device)
@@ -71,31 +63,53 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(name: str, spec: Spec, device: torch.device, phase: str = "whole") -> Plan:
-    made: Plan = importlib.import_module(f"{__name__}.{name}").plan(spec, device, phase)
-    return made
+def bind(
+    name: str,
+    device: torch.device,
+    strict: bool,
+    operation: Operation,
+    direction: str,
+    names: Sequence[str | None],
+) -> Launcher:
+    """A function that takes the named tensors, and fills the results among them.
+
+    Those with the input's shape must have dense rows, evenly spaced in each sample or group.
+    """
+    launch: Launcher = module(name).bind(operation, direction, names, device)
+    if operation.layout != "rows" or len(operation.columns) > 1:
+        launch = _folding(operation, names, launch)
+    if name == "cpu" or strict:
+        return launch
+    return _with_stand_in(launch, reference.bind(operation, direction, names), device)
 
 
-@functools.lru_cache(maxsize=1024)
-def activation(name: str, spec: ActivationSpec, device: torch.device) -> ActivationKernel:
-    module = importlib.import_module(f"{__name__}.{name}")
-    kernel: ActivationKernel = module.activation(spec, device)
-    return kernel
+def _folding(operation: Operation, names: Sequence[str | None], launch: Launcher) -> Launcher:
+    """Gives the tensors the shapes of the operation's layout. A result's is always a view."""
+    kinds = [operation.describe(name)[0] if name else None for name in names]
+    folded = {per for per in kinds if per in ("element", "column", "sample")}
+
+    def fold(*tensors: Any) -> None:
+        shape = tuple(tensors[0].shape)
+        shapes = {per: operation.folded(per, shape) for per in folded}
+        targets = map(shapes.get, kinds)  # type: ignore[arg-type]
+        launch(
+            *[t if to is None else t.reshape(to) for t, to in zip(tensors, targets, strict=True)]
+        )
+
+    return fold
 
 
-@constant_under_compile
-def _automatic(device: torch.device) -> str:
-    return _native_or_warn(device)
+def _with_stand_in(launch: Launcher, stand_in: Launcher, device: torch.device) -> Launcher:
+    def guarded(*tensors: Any) -> None:
+        try:
+            launch(*tensors)
+            return
+        except KernelError as error:
+            if device not in _warned:
+                _warned.add(device)
+                warnings.warn(
+                    f"normfuse uses its slow reference on {device}: {error}", stacklevel=2
+                )
+        stand_in(*tensors)
 
-
-@functools.cache
-def _native_or_warn(device: torch.device) -> str:
-    name = NATIVE.get(device.type)
-    if name is None:
-        return "reference"
-    reason = why_unavailable(name, device)
-    if reason is None:
-        return name
-    warnings.warn(f"normfuse uses its slow reference on {device}: {reason}", stacklevel=2)
-    return "reference"
+    return guarded

@@ -1,32 +1,42 @@
 """The public functions on DTensors: placements become a layout, and the kernels run on shards."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from normfuse import dispatch
 from normfuse.distributed import shards
-from normfuse.ops.declaration import OPERAND_NAMES, Operands, Request, resolve
+from normfuse.ops.add import BROADCAST_DROPOUT
+from normfuse.ops.declaration import Operands, Operation
+from normfuse.ops.width_sharded import SHARDED
+from normfuse.runtime import route
 
 
-def run(request: Request, operands: Operands, out: Tensor | None) -> Any:
+def run(
+    function: route.Function, kind: type[Operation], options: Any, operands: Operands, out: Any
+) -> Any:
     """NotImplemented for what is left to DTensor's own handling of the reference."""
-    spec, dims = resolve(request, *operands, out)
-    given = dict(zip((*OPERAND_NAMES, "out"), (*operands, out), strict=True))
-    mesh = next(t.device_mesh for t in given.values() if isinstance(t, DTensor))
+    given = dict(zip((*kind.names(), "out"), (*operands, out), strict=True))
+    mesh = next((t.device_mesh for t in given.values() if isinstance(t, DTensor)), None)
+    if mesh is None or kind not in SHARDED:
+        return NotImplemented
+    operation = route.validate(function, kind, options, operands, out)
     for name, tensor in given.items():
         if tensor is not None and not (isinstance(tensor, DTensor) and tensor.device_mesh == mesh):
-            raise TypeError(f"{request.name}: expected {name} to be a DTensor on {mesh}, as others")
-    if dispatch.uncovered(spec, operands) == dispatch.BROADCAST_DROPOUT:
+            raise TypeError(
+                f"{function.__name__}: expected {name} to be a DTensor on {mesh}, as others"
+            )
+    if operation.obstacle(compiling=False) == BROADCAST_DROPOUT:
         return NotImplemented
 
-    input, residual, *parameters = cast(Sequence[Any], dispatch.broadcast(operands))
-    others = input.placements if residual is None else residual.placements
-    placements = [_settled(*pair) for pair in zip(input.placements, others, strict=True)]
-    first = input.ndim - dims  # of the normalised dimensions
+    names = [o.name for o in kind.OPERANDS if o.per == "element" and given[o.name] is not None]
+    elements = [given[name] for name in names]
+    if len({tensor.shape for tensor in elements}) > 1:
+        elements = list(torch.broadcast_tensors(*elements))
+    given.update(zip(names, elements, strict=True))
+    placements = [_settled(*each) for each in zip(*(t.placements for t in elements), strict=True)]
+    input = elements[0]
+    first = input.ndim - len(operation.columns)  # of the normalised dimensions
     rows, columns, copies, of_parameters = [], [], [], []
     for index, placement in enumerate(placements):
         group = mesh.get_group(index)
@@ -43,25 +53,26 @@ def run(request: Request, operands: Operands, out: Tensor | None) -> Any:
     if len(columns) > 1:
         return NotImplemented
 
-    local = [_local(t, placements) for t in (input, residual)]
-    local += [_local(parameter, of_parameters) for parameter in parameters]
-    if request.normalized_shape is not None:
-        request = request._replace(normalized_shape=local[0].shape[first:])
-    results = shards.run(
-        shards.Layout(rows, columns, copies), request, cast(Operands, tuple(local)), None
+    local = tuple(
+        _local(given[operand.name], placements if operand.per == "element" else of_parameters)
+        for operand in kind.OPERANDS
     )
+    options = kind.Options(*options)
+    if "normalized_shape" in options._fields:
+        options = options._replace(normalized_shape=local[0].shape[first:])
+    results = shards.run(shards.Layout(rows, columns, copies), function, kind, options, local, None)
     whole = torch.empty(input.shape, device="meta")
     y, *h = (
         DTensor.from_local(result, mesh, placements, shape=whole.shape, stride=whole.stride())
-        for result in (results if spec.return_sum else [results])
+        for result in (results if isinstance(results, tuple) else [results])
     )
     result = y if out is None else out.copy_(y)
     return (result, *h) if h else result
 
 
-def _settled(input: Placement, residual: Placement) -> Placement:
+def _settled(*placements: Placement) -> Placement:
     """The input's placement. A pending sum has to be made, and goes where the residual is."""
-    return next((each for each in (input, residual) if not each.is_partial()), Replicate())
+    return next((each for each in placements if not each.is_partial()), Replicate())
 
 
 def _local(tensor: DTensor | None, placements: list[Placement]) -> Any:

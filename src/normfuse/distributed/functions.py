@@ -8,19 +8,20 @@ from typing import Any, TypeVar, cast
 from normfuse import functional
 from normfuse.distributed import groups, shards
 from normfuse.distributed.groups import Group
-from normfuse.ops.declaration import OPERAND_NAMES, Operands, Request
+from normfuse.ops.add import AddNorm
+from normfuse.ops.declaration import Operation
+from normfuse.ops.plain import PlainNorm
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SIGNATURES: dict[Any, inspect.Signature] = {
-    function: inspect.signature(function)
-    for function in (
-        functional.layer_norm,
-        functional.rms_norm,
-        functional.add_layer_norm,
-        functional.add_rms_norm,
-    )
+# Each function's operation, and whether it centres.
+_OPERATIONS: dict[Any, tuple[type[Operation], bool]] = {
+    functional.layer_norm: (PlainNorm, True),
+    functional.rms_norm: (PlainNorm, False),
+    functional.add_layer_norm: (AddNorm, True),
+    functional.add_rms_norm: (AddNorm, False),
 }
+_SIGNATURES = {function: inspect.signature(function) for function in _OPERATIONS}
 
 
 def sequence_parallel(function: Function, group: Group = None) -> Function:
@@ -49,9 +50,11 @@ def _for_layout(caller: str, function: Function, group: Group, layout: shards.La
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = _SIGNATURES[function].bind(*args, **kwargs)
         bound.apply_defaults()
-        given = {"normalized_shape": None, **bound.arguments}
-        operands = cast(Operands, tuple(given.pop(name, None) for name in OPERAND_NAMES))
-        out = given.pop("out")
-        return shards.run(layout, Request(function.__name__, **given), operands, out)
+        (kind, center), given = _OPERATIONS[function], dict(bound.arguments)
+        operands, out = tuple(given.pop(name, None) for name in kind.names()), given.pop("out")
+        if isinstance(given.get("normalized_shape"), list):
+            given["normalized_shape"] = tuple(given["normalized_shape"])
+        options = kind.Options(center=center, **given)
+        return shards.run(layout, function, kind, options, operands, out)
 
     return cast(Function, call)

@@ -1,6 +1,5 @@
 """One call on this rank's part of the operands."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse import dispatch
-from normfuse.distributed import groups, width
+from normfuse.distributed import groups
 from normfuse.distributed.groups import Group
 from normfuse.ops import dropout
-from normfuse.ops.declaration import Operands, Request, resolve
+from normfuse.ops.declaration import Operands, Operation
+from normfuse.ops.width_sharded import SHARDED
+from normfuse.runtime import route
 
 
 class Layout(NamedTuple):
@@ -23,22 +23,32 @@ class Layout(NamedTuple):
     copies: Sequence[Group] = ()
 
 
-def run(layout: Layout, request: Request, operands: Operands, out: Tensor | None) -> Any:
+def run(
+    layout: Layout,
+    function: route.Function,
+    kind: type[Operation],
+    options: Any,
+    operands: Operands,
+    out: Tensor | None,
+) -> Any:
+    """`options` are a `kind.Options`."""
     rows, columns, copies = ([g for g in part if groups.size(g) > 1] for part in layout)
-    parameters = operands[2:]
-    trained = [p for p in parameters if isinstance(p, Tensor) and p.requires_grad]
-    if rows and trained and torch.is_grad_enabled():
-        resolve(request, *operands, out)  # so that an error names the parameters as they were given
-        shared = iter(_Shared.apply(rows, *trained))
-        input_bias, weight, bias = (
-            next(shared) if p is not None and p.requires_grad else p for p in parameters
-        )
-        operands = (operands[0], operands[1], input_bias, weight, bias)
-    shard = dispatch.Shard(
-        functools.partial(_seed, [*rows, *columns], copies),
-        functools.partial(width.norm, group=columns[0]) if columns else None,
-    )
-    return dispatch.validated(request, operands, out, shard=shard)
+    trained = [
+        index
+        for index, (operand, tensor) in enumerate(zip(kind.OPERANDS, operands, strict=True))
+        if operand.per == "column" and isinstance(tensor, Tensor) and tensor.requires_grad
+    ]
+    sums, seed = rows and trained and torch.is_grad_enabled(), None
+    if sums or getattr(options, "dropout_p", 0) != 0:
+        # First, so that an error names the parameters as they were given, and draws nothing.
+        if route.validate(function, kind, options, operands, out).dropout_p > 0:
+            seed = _seed([*rows, *columns], copies, operands[0].device)
+    if sums:
+        shared = iter(_Shared.apply(rows, *(operands[index] for index in trained)))
+        operands = tuple(next(shared) if i in trained else t for i, t in enumerate(operands))
+    if columns:
+        kind, options = SHARDED[kind], (*options, columns[0])
+    return route.run(function, kind, options, operands, out, seed)
 
 
 def _seed(different: list[Group], alike: list[Group], device: torch.device) -> Tensor:

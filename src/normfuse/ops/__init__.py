@@ -1,1 +1,22 @@
 """One file for each operation: its operands, options, validation and reference."""
+
+from normfuse.ops.activation import Activation
+from normfuse.ops.adaptive import AdaptiveNorm, SampleAdaptiveNorm
+from normfuse.ops.add import AddNorm
+from normfuse.ops.channel import ChannelNorm
+from normfuse.ops.declaration import Operation
+from normfuse.ops.gated import GatedNorm
+from normfuse.ops.plain import PlainNorm
+from normfuse.ops.width_sharded import ShardedAddNorm, ShardedPlainNorm
+
+OPERATIONS: tuple[type[Operation], ...] = (
+    PlainNorm,
+    AddNorm,
+    ChannelNorm,
+    GatedNorm,
+    AdaptiveNorm,
+    SampleAdaptiveNorm,
+    Activation,
+    ShardedPlainNorm,
+    ShardedAddNorm,
+)

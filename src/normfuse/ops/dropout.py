@@ -10,6 +10,7 @@ Every back end evaluates this same function, so backward regenerates the mask an
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # The multipliers of a low-bias 32-bit hash, found by Chris Wellons's hash-prospector project. Both
@@ -24,11 +25,11 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def threshold(p: float) -> int:
-    """An element is kept when its random bits, as an int32, reach this. At p = 1, `scale` is 0."""
+    """An element is kept when its random bits, as an int32, reach this. At p = 1 it is zeroed."""
     return min(round(p * 2**32) - 2**31, 2**31 - 1)
 
 
-def scale(p: float) -> float:
+def keep_scale(p: float) -> float:
     """The factor on kept elements."""
     return 1 / (1 - p) if p < 1 else 0.0
 
@@ -39,7 +40,14 @@ def factors(seed: Tensor, shape: torch.Size, p: float, dtype: torch.dtype) -> Te
     row = torch.arange(math.prod(shape[:-1]), device=seed.device)[:, None]
     column = torch.arange(math.prod(shape[-1:]), device=seed.device)
     bits = _mix(column + _mix(row + first, second), _mix(row + second, first))
-    return ((bits ^ 2**31) - 2**31 >= threshold(p)).view(shape).to(dtype) * scale(p)
+    return ((bits ^ 2**31) - 2**31 >= threshold(p)).view(shape).to(dtype) * keep_scale(p)
+
+
+def apply(x: Tensor, p: float, seed: Tensor | None) -> Tensor:
+    """Without a seed, the mask is torch's own."""
+    if p == 0:
+        return x
+    return F.dropout(x, p) if seed is None else x * factors(seed, x.shape, p, x.dtype)
 
 
 def _mix(x: Tensor, key: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
 """The GPU back end. Triton is imported on first use."""
 
+import importlib
+from collections.abc import Sequence
+
 import torch
 
-from normfuse.backends.plan import ActivationKernel, Plan, UnavailableError
-from normfuse.ops.declaration import ActivationSpec, Spec
+from normfuse.backends.errors import UnavailableError
+from normfuse.backends.triton.gpu import Gpu, release
+from normfuse.ops.declaration import Launcher, Operation
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80  # the oldest compute capability that Triton supports
@@ -15,31 +19,27 @@ def describe(device: torch.device) -> str:
     except ImportError as error:
         raise UnavailableError(f"Triton cannot be imported ({error})") from error
     version = triton.__version__
-    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
+    if release() < _OLDEST_TRITON:
         raise UnavailableError(f"Triton is {version}, expected 3.6 or later")
     if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
         return f"Triton {version}, interpreted"
-    if device.type != "cuda":
-        raise UnavailableError(f"tensors are on {device}, expected a GPU or TRITON_INTERPRET=1")
+    elsewhere = UnavailableError(f"tensors are on {device}, expected a GPU or TRITON_INTERPRET=1")
     try:
-        with torch.cuda.device(device):
-            target = triton.runtime.driver.active.get_current_target()
+        gpu = Gpu.of(device)
     except Exception as error:  # the driver builds a C module, which fails in many ways
+        if device.type != "cuda":
+            raise elsewhere from None
         raise UnavailableError(f"Triton cannot drive this GPU ({error})") from error
-    if target.backend == "cuda" and target.arch < _OLDEST_NVIDIA:
-        raise UnavailableError(f"the GPU is sm_{target.arch}, and Triton needs sm_80 or later")
-    return f"Triton {version}, {'sm_' if target.backend == 'cuda' else ''}{target.arch}"
+    if device.type != gpu.driver.get_active_torch_device().type:
+        raise elsewhere
+    if gpu.nvidia and int(gpu.architecture.removeprefix("sm_")) < _OLDEST_NVIDIA:
+        raise UnavailableError(f"the GPU is {gpu.architecture}, and Triton needs sm_80 or later")
+    return f"Triton {version}, {gpu.architecture}"
 
 
-def plan(spec: Spec, device: torch.device, phase: str) -> Plan:
-    from normfuse.backends.triton.launch import TritonPlan
-    from normfuse.backends.triton.tuning import Gpu
-
-    return TritonPlan(spec, device, phase, Gpu.of(device))
-
-
-def activation(spec: ActivationSpec, device: torch.device) -> ActivationKernel:
-    from normfuse.backends.triton.launch import TritonActivation
-    from normfuse.backends.triton.tuning import Gpu
-
-    return TritonActivation(spec, device, Gpu.of(device))
+def bind(
+    operation: Operation, direction: str, names: Sequence[str | None], device: torch.device
+) -> Launcher:
+    binders = importlib.import_module(f"{__name__}.binders")
+    launch: Launcher = binders.bind(operation, direction, names, Gpu.of(device), device)
+    return launch

@@ -5,13 +5,13 @@
     dresidual = alpha * dh        dinput = dropout(dh)
     dinput_bias, dweight, dbias = the sums over rows of dinput, dy * n and dy
 
-A gate after the norm multiplies dy first, and one before it multiplies dh last. Where y was kept,
-n = (y - bias) / (weight + weight_offset).
+A gate or scale after the norm multiplies dy first, and a gate before it multiplies dh last. Where y
+was saved, n = (y - bias) / (weight + weight_offset).
 
 `backward` makes all of these in one sweep. Each program owns BLOCK columns, loops over tiles of
 ROWS rows, and writes one float32 partial of each sum; `finish` adds those in a fixed order. Where
 a row is wider than BLOCK or split between devices, `row_means` runs first.
-An operand that is None is compiled out.
+launcher.py says how arguments are named.
 """
 
 import triton
@@ -19,178 +19,210 @@ import triton.language as tl
 
 from normfuse.backends.triton import tiles
 
-_STRIDES = [f"{name}_{kind}" for name in ("dy", "dh", "kept") for kind in ("pitch", "leap")]
 
-
-@triton.jit(
-    do_not_specialize=["rows", "threshold", *_STRIDES], do_not_specialize_on_alignment=["means"]
-)
+@tiles.kernel
 def backward(
-    dy, dh, kept, stats, weight, bias, means, seed, dinput, dresidual, partials,
-    rows: tl.int64, dy_pitch: tl.int64, dh_pitch: tl.int64, kept_pitch: tl.int64,
-    dy_leap, dh_leap, kept_leap, alpha, weight_offset, threshold, scale,
+    dy_ptr, dh_ptr, saved_ptr, gate_ptr, scale_ptr, weight_ptr, bias_ptr, seed_ptr, stats_ptr,
+    means_ptr, dinput_ptr, dresidual_ptr, dgate_ptr, dscale_ptr, partials_ptr,
+    rows: tl.int64, samples: tl.int64, dy_stride, dy_batch_stride, dh_stride,
+    saved_stride, saved_batch_stride, gate_stride, gate_batch_stride, scale_stride,
+    alpha, weight_offset, threshold, keep_scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
-    STAGES: tl.constexpr, N: tl.constexpr,
-    DINPUT_BIAS: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
+    STAGES: tl.constexpr, LAYOUT: tl.constexpr, CENTER: tl.constexpr, PLANES: tl.constexpr,
+    SAVED: tl.constexpr, LEAST: tl.constexpr, RATIO: tl.constexpr, FUNCTION: tl.constexpr,
+    GATE_FIRST: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr,
+    SUMS_DINPUT_BIAS: tl.constexpr, SUMS_DWEIGHT: tl.constexpr, SUMS_DBIAS: tl.constexpr,
+    SUMS_DSCALE: tl.constexpr, SUMS_DSHIFT: tl.constexpr,
 ):  # fmt: skip
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    program = (tl.program_id(0) // CHUNKS).to(tl.int64)
-    programs = tl.num_programs(0) // CHUNKS
-    column = tiles.first_column(tl.program_id(0) % CHUNKS, WIDTH, BLOCK)
-    column += tl.arange(0, BLOCK)
-    place = tiles.places(column, rows, CHANNELS)
-    if dy_leap is not None:
-        stats += tiles.sample() * rows * (3 if CENTER else 1)
-        if means is not None:
-            means += tiles.sample() * rows * 2
-        if weight is not None and not CHANNELS:
-            weight += tiles.sample() * WIDTH
+    sample, program, programs = tiles.sample_and_program(samples, LAYOUT)
+    column = tiles.first_column(program % CHUNKS, WIDTH, BLOCK) + tl.arange(0, BLOCK)
+    program, programs = (program // CHUNKS).to(tl.int64), programs // CHUNKS
+    place = tiles.places(column, rows, LAYOUT)
+    stats_ptr += sample * rows * PLANES
+    if means_ptr is not None:
+        means_ptr += sample * rows * 2
+    if weight_ptr is not None and LAYOUT == "groups":
+        weight_ptr += sample * WIDTH
     dinput_bias = tl.zeros((ROWS, BLOCK), tl.float32)
-    dweight, dbias = dinput_bias, dinput_bias
+    dweight, dbias, dscale, dshift = dinput_bias, dinput_bias, dinput_bias, dinput_bias
 
     for first in tl.range(program * ROWS, rows, programs * ROWS, num_stages=STAGES):
         row = first + tl.arange(0, ROWS)
         live = row < rows
         mask = tiles.inside(live, column, WIDTH)
-        rstd, shift, offset = tiles.load_stats(stats, row, rows, CENTER and not KEEPS_N)
-        dy_start = tiles.starts(row, dy_pitch, dy_leap, UNIT, CHANNELS)
-        dh_start = tiles.starts(row, dh_pitch, dh_leap, UNIT, CHANNELS)
-        starts = (dy_start, dh_start, tiles.starts(row, kept_pitch, kept_leap, UNIT, CHANNELS))
-        grad, n, gain, factor, slope = _terms(
-            dy, dh, kept, weight, bias, starts, (rstd, shift, offset), column, place, mask,
-            weight_offset, WIDTH, KEEPS_N, GATE,
+        dense = tiles.dense_starts(row, sample, rows, samples, WIDTH, LAYOUT)
+        moments = tiles.load_stats(stats_ptr, row, rows, CENTER and SAVED != "n" and SAVED != "y")
+        dy, grad, n, gain, factor, slope = _terms(
+            dy_ptr, saved_ptr, gate_ptr, scale_ptr, weight_ptr, bias_ptr, dy_stride,
+            dy_batch_stride, saved_stride, saved_batch_stride, gate_stride, gate_batch_stride,
+            scale_stride, (dense, row, sample), moments, column, place, mask, weight_offset,
+            UNIT, WIDTH, LAYOUT, SAVED, LEAST, RATIO, FUNCTION, GATE_FIRST,
         )  # fmt: skip
-        if DWEIGHT:
-            dweight = tl.fma(grad, tiles.rounded(n, N), dweight)
-        if DBIAS:
-            dbias += grad
-        if dinput is not None or dresidual is not None or DINPUT_BIAS:
+        if SUMS_DWEIGHT:
+            dweight = tl.fma(grad, tiles.rounded(n, ROUNDING), dweight)
+        if SUMS_DBIAS:
+            dbias += dy
+        if SUMS_DSCALE:
+            dscale = tl.fma(slope, n, dscale)
+        if SUMS_DSHIFT:
+            dshift += dy
+        if dscale_ptr is not None:
+            tiles.store(dscale_ptr + dense, place, mask, slope * n)
+        if dgate_ptr is not None and not GATE_FIRST:
+            tiles.store(dgate_ptr + dense, place, mask, slope * (n * gain))
+        if (
+            (dinput_ptr is not None or dresidual_ptr is not None)
+            or (SUMS_DINPUT_BIAS or (dgate_ptr is not None and GATE_FIRST))
+        ):  # fmt: skip
             g = grad * gain
-            if means is None:
-                mean_g, mean_gn = _means(g, g * n, WIDTH, CENTER)
+            if PHASE == "apply":
+                mean_g, mean_gn = _load_means(stats_ptr + 3 * rows, row, rows)
+            elif means_ptr is not None:
+                mean_g, mean_gn = _load_means(means_ptr, row, rows)
             else:
-                mean_g = tl.load(means + row, live, other=0.0)
-                mean_gn = tl.load(means + rows + row, live, other=0.0)
-            grad = tl.fma(n, -mean_gn[:, None], g - mean_g[:, None]) * rstd[:, None]
-            if dh is not None and GATE == "none":
-                grad += tiles.load(dh, dh_start, place, mask)
-            start = row * WIDTH if dy_leap is None else dy_start  # with samples, dy is dense
-            if dresidual is not None:
-                if GATE == "none":
-                    other = alpha * grad
-                else:
-                    other = slope * (grad if GATE == "silu_first" else n * gain)
-                tiles.store(dresidual, start, place, mask, other)
-            if GATE == "silu_first":
-                grad *= factor
-            if seed is not None:
-                grad *= tiles.dropout_factors(seed, row, column, threshold, scale)
-            if dinput is not None:
-                tiles.store(dinput, start, place, mask, grad)
-            if DINPUT_BIAS:
-                dinput_bias += grad
+                mean_g, mean_gn = _means(g, g * n, WIDTH, CENTER)
+            dh = tl.fma(n, -mean_gn[:, None], g - mean_g[:, None]) * moments[0][:, None]
+            if dh_ptr is not None:
+                start = tiles.starts(dense, row, sample, dh_stride, None, UNIT)
+                dh += tiles.load(dh_ptr + start, place, mask)
+            if dresidual_ptr is not None:
+                tiles.store(dresidual_ptr + dense, place, mask, alpha * dh)
+            if GATE_FIRST:
+                if dgate_ptr is not None:
+                    tiles.store(dgate_ptr + dense, place, mask, slope * dh)
+                dh *= factor
+            if seed_ptr is not None:
+                dh *= tiles.dropout_factors(seed_ptr, row, column, threshold, keep_scale)
+            if dinput_ptr is not None:
+                tiles.store(dinput_ptr + dense, place, mask, dh)
+            if SUMS_DINPUT_BIAS:
+                dinput_bias += dh
 
-    # partials is [needed gradient, sample, program, column].
-    program += tiles.sample() * programs
-    programs *= tl.num_programs(1)
-    if DINPUT_BIAS:
-        tiles.store_partial(partials, program, column, dinput_bias, WIDTH)
-        program += programs
-    if DWEIGHT:
-        tiles.store_partial(partials, program, column, dweight, WIDTH)
-        program += programs
-    if DBIAS:
-        tiles.store_partial(partials, program, column, dbias, WIDTH)
+    # partials is [sum, sample, program, column], with the sums in the order of the operands.
+    program += sample * programs
+    each = samples * programs
+    if SUMS_DINPUT_BIAS:
+        tiles.store_partial(partials_ptr, program, column, dinput_bias, WIDTH)
+        program += each
+    if SUMS_DWEIGHT:
+        tiles.store_partial(partials_ptr, program, column, dweight, WIDTH)
+        program += each
+    if SUMS_DBIAS:
+        tiles.store_partial(partials_ptr, program, column, dbias, WIDTH)
+    if SUMS_DSCALE:
+        tiles.store_partial(partials_ptr, program, column, dscale, WIDTH)
+        program += each
+    if SUMS_DSHIFT:
+        tiles.store_partial(partials_ptr, program, column, dshift, WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows", *_STRIDES], do_not_specialize_on_alignment=["means"])
+@tiles.kernel
 def row_means(
-    dy, dh, kept, stats, weight, bias, means,
-    rows: tl.int64, dy_pitch: tl.int64, dh_pitch: tl.int64, kept_pitch: tl.int64,
-    dy_leap, dh_leap, kept_leap, weight_offset,
+    dy_ptr, saved_ptr, gate_ptr, scale_ptr, weight_ptr, bias_ptr, stats_ptr, means_ptr,
+    rows: tl.int64, samples: tl.int64, dy_stride, dy_batch_stride,
+    saved_stride, saved_batch_stride, gate_stride, gate_batch_stride, scale_stride, weight_offset,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
+    LAYOUT: tl.constexpr, CENTER: tl.constexpr, PLANES: tl.constexpr, SAVED: tl.constexpr,
+    LEAST: tl.constexpr, RATIO: tl.constexpr, FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr,
 ):  # fmt: skip
-    """mean(g) and mean(g * n) of ROWS wide rows."""
-    if dy_leap is not None:
-        stats += tiles.sample() * rows * (3 if CENTER else 1)
-        means += tiles.sample() * rows * 2
-        if weight is not None and not CHANNELS:
-            weight += tiles.sample() * WIDTH
+    """mean(g) and mean(g * n) of ROWS wide rows: into `means`, or else the last planes of stats."""
+    sample, program, programs = tiles.sample_and_program(samples, LAYOUT)
+    stats_ptr += sample * rows * PLANES
+    means = stats_ptr + 3 * rows if means_ptr is None else means_ptr + sample * rows * 2
+    if weight_ptr is not None and LAYOUT == "groups":
+        weight_ptr += sample * WIDTH
     # Backwards, so that the rows which `backward` reads first are still cached.
-    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = (programs - 1 - program).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows
-    moments = tiles.load_stats(stats, row, rows, CENTER and not KEEPS_N)
-    starts = (
-        tiles.starts(row, dy_pitch, dy_leap, UNIT, CHANNELS),
-        tiles.starts(row, dh_pitch, dh_leap, UNIT, CHANNELS),
-        tiles.starts(row, kept_pitch, kept_leap, UNIT, CHANNELS),
-    )
+    dense = tiles.dense_starts(row, sample, rows, samples, WIDTH, LAYOUT)
+    moments = tiles.load_stats(stats_ptr, row, rows, CENTER and SAVED != "n" and SAVED != "y")
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     dot = total
     for chunk in range((WIDTH + BLOCK - 1) // BLOCK):
         column = tiles.first_column(chunk, WIDTH, BLOCK) + tl.arange(0, BLOCK)
-        place, mask = tiles.places(column, rows, CHANNELS), tiles.inside(live, column, WIDTH)
-        grad, n, gain, _, _ = _terms(
-            dy, dh, kept, weight, bias, starts, moments, column, place, mask,
-            weight_offset, WIDTH, KEEPS_N, GATE,
+        place, mask = tiles.places(column, rows, LAYOUT), tiles.inside(live, column, WIDTH)
+        terms = _terms(
+            dy_ptr, saved_ptr, gate_ptr, scale_ptr, weight_ptr, bias_ptr, dy_stride,
+            dy_batch_stride, saved_stride, saved_batch_stride, gate_stride, gate_batch_stride,
+            scale_stride, (dense, row, sample), moments, column, place, mask, weight_offset,
+            UNIT, WIDTH, LAYOUT, SAVED, LEAST, RATIO, FUNCTION, GATE_FIRST,
         )  # fmt: skip
-        total += grad * gain
-        dot = tl.fma(grad * gain, n, dot)
+        g = terms[1] * terms[3]
+        total += g
+        dot = tl.fma(g, terms[2], dot)
     mean_g, mean_gn = _means(total, dot, WIDTH, CENTER)
     tl.store(means + row, mean_g, live)
     tl.store(means + rows + row, mean_gn, live)
 
 
-@triton.jit(do_not_specialize=["programs"])
+@tiles.kernel
 def finish(
-    partials, first, second, third, programs: tl.int64,
+    partials_ptr, first_ptr, second_ptr, third_ptr, rows: tl.int64, samples: tl.int64,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Add up the partials of up to three parameter gradients, and round each to its own dtype."""
-    column = tiles.first_column(tl.program_id(0), WIDTH, BLOCK) + tl.arange(0, BLOCK)
-    sample, which = tiles.sample(), tl.program_id(2)
-    before = (which * tl.num_programs(1) + sample) * programs
+    """Add up each sample's `rows` partials of up to three sums, and round each to its own dtype."""
+    CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    column = tiles.first_column(tl.program_id(0) % CHUNKS, WIDTH, BLOCK) + tl.arange(0, BLOCK)
+    sample, which = (tl.program_id(0) // CHUNKS).to(tl.int64), tl.program_id(1)
+    before = (which * samples + sample) * rows
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     excess = total
-    for start in range(0, programs, ROWS):
-        program = start + tl.arange(0, ROWS)
-        mask = tiles.inside(program < programs, column, WIDTH)
-        part = tiles.load(partials, (before + program) * WIDTH, column, mask)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)
+        mask = tiles.inside(row < rows, column, WIDTH)
+        part = tiles.load(partials_ptr + (before + row) * WIDTH, column, mask)
         total, excess = tiles.add_compensated(total, excess, part)
     result = tl.sum(total, 0)
-    _store_sum(first, which == 0, sample, column, result, WIDTH)
-    _store_sum(second, which == 1, sample, column, result, WIDTH)
-    _store_sum(third, which == 2, sample, column, result, WIDTH)
+    _store_sum(first_ptr, which == 0, sample, column, result, WIDTH)
+    _store_sum(second_ptr, which == 1, sample, column, result, WIDTH)
+    _store_sum(third_ptr, which == 2, sample, column, result, WIDTH)
 
 
 @triton.jit
 def _terms(
-    dy, gate, kept, weight, bias, starts, moments, column, place, mask, weight_offset,
-    WIDTH: tl.constexpr, KEEPS_N: tl.constexpr, GATE: tl.constexpr,
+    dy_ptr, saved_ptr, gate_ptr, scale_ptr, weight_ptr, bias_ptr, dy_stride, dy_batch_stride,
+    saved_stride, saved_batch_stride, gate_stride, gate_batch_stride, scale_stride,
+    rows_at, moments, column, place, mask, weight_offset,
+    UNIT: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, SAVED: tl.constexpr,
+    LEAST: tl.constexpr, RATIO: tl.constexpr, FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of n * gain, n, the gain, the gate's factor, and its slope times what it gates.
+    """dy; the gradient of n * gain; n; the gain; f(gate or scale); and f' times dy.
 
-    For a gate after the norm, that last has dy in place of what it gates.
+    With GATE_FIRST, that last is f' times the input.
     """
-    dy_start, gate_start, kept_start = starts
+    dense, row, sample = rows_at
     rstd, shift, offset = moments
-    n, grad = tiles.load(kept, kept_start, place, mask), tiles.load(dy, dy_start, place, mask)
-    gain, factor, slope = 1.0, 1.0, 0.0
-    if weight is not None:
-        gain = tiles.load_parameter(weight, column, WIDTH) + weight_offset
-    if GATE != "none":
-        factor, slope = tiles.gated(tiles.load(gate, gate_start, place, mask), GATE)
-        if GATE == "silu_first":
-            n, slope = n * factor, n * slope
-        else:
-            grad, slope = grad * factor, grad * slope
-    if not KEEPS_N:
+    start = tiles.starts(dense, row, sample, saved_stride, saved_batch_stride, UNIT)
+    n = tiles.load(saved_ptr + start, place, mask)
+    start = tiles.starts(dense, row, sample, dy_stride, dy_batch_stride, UNIT)
+    dy = tiles.load(dy_ptr + start, place, mask)
+    grad, gain, factor, slope = dy, 1.0, 1.0, 0.0
+    if weight_ptr is not None:
+        gain = tiles.load_parameter(weight_ptr, column, WIDTH) + weight_offset
+    if gate_ptr is not None:
+        start = tiles.starts(dense, row, sample, gate_stride, gate_batch_stride, UNIT)
+        factor, slope = tiles.curve(tiles.load(gate_ptr + start, place, mask), FUNCTION)
+    if scale_ptr is not None:
+        at = tiles.modulation_starts(dense, row, sample, scale_stride, UNIT, WIDTH, LAYOUT)
+        scale = tiles.load_modulation(scale_ptr + at, column, mask, WIDTH, LAYOUT)
+        factor, slope = tiles.curve(scale, FUNCTION)
+    if GATE_FIRST:
+        n, slope = n * factor, n * slope
+    elif gate_ptr is not None or scale_ptr is not None:
+        grad, slope = dy * factor, dy * slope
+
+    if SAVED == "y":
+        # A GPU cannot look at the weight beforehand, so where y says too little of n, n is NaN.
+        origin = tl.zeros_like(column)[None, :].to(tl.float32)
+        size = tl.abs(origin + gain)
+        if bias_ptr is not None:
+            origin = tiles.load_parameter(bias_ptr, column, WIDTH)
+        recoverable = (size >= LEAST) & (size * RATIO >= tl.abs(origin))
+        n = tl.where(mask, (n - origin) * tl.where(recoverable, 1 / gain, float("nan")), 0.0)
+    elif SAVED != "n":
         n = (n - shift[:, None] - offset[:, None]) * rstd[:, None]
-    if bias is not None:
-        n = tl.where(mask, (n - tiles.load_parameter(bias, column, WIDTH)) * (1 / gain), 0.0)
-    return grad, n, gain, factor, slope
+    return dy, grad, n, gain, factor, slope
 
 
 @triton.jit
@@ -201,6 +233,12 @@ def _means(g, gn, WIDTH: tl.constexpr, CENTER: tl.constexpr):
         dot = tiles.row_sum(gn)
         total = tl.zeros_like(dot)
     return total * (1.0 / WIDTH), dot * (1.0 / WIDTH)
+
+
+@triton.jit
+def _load_means(means, row, rows):
+    live = row < rows
+    return tl.load(means + row, live, other=0.0), tl.load(means + rows + row, live, other=0.0)
 
 
 @triton.jit

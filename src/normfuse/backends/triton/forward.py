@@ -7,10 +7,11 @@
     n = (c - offset) * rstd
     y = n * (weight + weight_offset) + bias
 
-A gate multiplies the input before all this, or else y before its bias.
+With GATE_FIRST, h = input * silu(gate). Any other gate gives y = n * weight * f(gate), and a scale
+gives y = n * f(scale) + shift.
 
 A program takes ROWS rows. They stay in registers if they fit in BLOCK columns; a wider row is read
-twice in chunks, the second time from L2. An operand that is None is compiled out.
+twice in chunks, the second time from L2. launcher.py says how arguments are named.
 """
 
 import triton
@@ -18,44 +19,56 @@ import triton.language as tl
 
 from normfuse.backends.triton import tiles
 
-_STRIDES = [f"{name}_{kind}" for name in ("input", "residual", "y") for kind in ("pitch", "leap")]
 
-
-@triton.jit(do_not_specialize=["rows", "threshold", *_STRIDES])
+@tiles.kernel
 def forward(
-    input, residual, input_bias, weight, bias, seed, y, kept, stats,
-    rows: tl.int64, input_pitch: tl.int64, residual_pitch: tl.int64, y_pitch: tl.int64,
-    input_leap, residual_leap, y_leap, eps, alpha, weight_offset, threshold, scale,
+    input_ptr, residual_ptr, gate_ptr, scale_ptr, shift_ptr, input_bias_ptr, weight_ptr, bias_ptr,
+    seed_ptr, y_ptr, h_ptr, n_ptr, stats_ptr, rows: tl.int64, samples: tl.int64,
+    input_stride, input_batch_stride, residual_stride, gate_stride, gate_batch_stride,
+    scale_stride, shift_stride, y_stride, eps, alpha, weight_offset, threshold, keep_scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    CENTER: tl.constexpr, KEEPS_N: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
-    N: tl.constexpr, PHASE: tl.constexpr,
+    LAYOUT: tl.constexpr, CENTER: tl.constexpr, PLANES: tl.constexpr, FUNCTION: tl.constexpr,
+    GATE_FIRST: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    sample, program, _ = tiles.sample_and_program(samples, LAYOUT)
+    row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     lane = tl.arange(0, BLOCK)
-    input_start = tiles.starts(row, input_pitch, input_leap, UNIT, CHANNELS)
-    residual_start = tiles.starts(row, residual_pitch, residual_leap, UNIT, CHANNELS)
-    y_start = tiles.starts(row, y_pitch, y_leap, UNIT, CHANNELS)
-    if input_leap is not None:
-        if stats is not None:
-            stats += tiles.sample() * rows * (3 if CENTER else 1)
-        if weight is not None and not CHANNELS:
-            weight += tiles.sample() * WIDTH
-        if bias is not None and not CHANNELS:
-            bias += tiles.sample() * WIDTH
-    source = (row, rows, input_start, residual_start, alpha, threshold, scale)
-    target = (row, rows, y_start, residual_start, weight_offset)
-    returned: tl.constexpr = kept is not None and not KEEPS_N
-    SUM: tl.constexpr = kept.dtype.element_ty if returned else tl.float32
+
+    # From here on, a tensor of the input's shape is a pointer to each of its rows.
+    dense = tiles.dense_starts(row, sample, rows, samples, WIDTH, LAYOUT)
+    input_ptr += tiles.starts(dense, row, sample, input_stride, input_batch_stride, UNIT)
+    if residual_ptr is not None:
+        residual_ptr += tiles.starts(dense, row, sample, residual_stride, None, UNIT)
+    if gate_ptr is not None:
+        gate_ptr += tiles.starts(dense, row, sample, gate_stride, gate_batch_stride, UNIT)
+    if scale_ptr is not None:
+        scale_ptr += tiles.modulation_starts(dense, row, sample, scale_stride, UNIT, WIDTH, LAYOUT)
+    if shift_ptr is not None:
+        shift_ptr += tiles.modulation_starts(dense, row, sample, shift_stride, UNIT, WIDTH, LAYOUT)
+    if y_ptr is not None:
+        y_ptr += tiles.starts(dense, row, sample, y_stride, None, UNIT)
+    if h_ptr is not None:
+        h_ptr += dense
+    if n_ptr is not None:
+        n_ptr += dense
+    if stats_ptr is not None:
+        stats_ptr += sample * rows * PLANES
+    if weight_ptr is not None and LAYOUT == "groups":
+        weight_ptr += sample * WIDTH
+
+    source = (row, rows, alpha, threshold, keep_scale)
+    SUM: tl.constexpr = h_ptr.dtype.scalar.element_ty if h_ptr is not None else tl.float32
     shift = tl.zeros((ROWS,), tl.float32)
 
     if WIDTH <= BLOCK:
         h = _sum(
-            input, residual, input_bias, seed, source, lane, live, WIDTH, SUM, CHANNELS, GATE, ""
-        )
+            input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, lane, live,
+            WIDTH, SUM, LAYOUT, GATE_FIRST, "",
+        )  # fmt: skip
 
     if PHASE == "apply":
-        rstd, shift, offset = tiles.load_stats(stats, row, rows, CENTER)
+        rstd, shift, offset = tiles.load_stats(stats_ptr, row, rows, CENTER)
     elif WIDTH <= BLOCK:
         if CENTER:
             shift = tl.div_rn(tiles.row_sum(h), WIDTH * 1.0)
@@ -64,8 +77,8 @@ def forward(
         rstd = _rstd(variance, eps)
     else:
         offset, variance = _chunked_moments(
-            input, residual, input_bias, seed, source, shift, lane, live,
-            WIDTH, ROWS, BLOCK, CENTER, SUM, CHANNELS, GATE,
+            input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, shift, lane, live,
+            WIDTH, ROWS, BLOCK, CENTER, SUM, LAYOUT, GATE_FIRST,
         )  # fmt: skip
         if CENTER:
             # Subtracting a large offset squared would cancel, so such a row is measured again.
@@ -73,8 +86,8 @@ def forward(
             if tl.sum(tl.where(precise, 0, 1)) > 0:
                 shift = tl.where(precise, 0.0, offset)
                 offset, variance = _chunked_moments(
-                    input, residual, input_bias, seed, source, shift, lane, live,
-                    WIDTH, ROWS, BLOCK, CENTER, SUM, CHANNELS, GATE,
+                    input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, shift,
+                    lane, live, WIDTH, ROWS, BLOCK, CENTER, SUM, LAYOUT, GATE_FIRST,
                 )  # fmt: skip
         rstd = _rstd(variance, eps)
 
@@ -84,8 +97,9 @@ def forward(
         if PHASE == "apply":
             c = h - shift[:, None]
         _write(
-            y, kept, residual, weight, bias, h, (c - offset[:, None]) * rstd[:, None],
-            target, lane, live, WIDTH, KEEPS_N, CHANNELS, GATE, N,
+            y_ptr, h_ptr, n_ptr, gate_ptr, scale_ptr, shift_ptr, weight_ptr, bias_ptr,
+            h, (c - offset[:, None]) * rstd[:, None], rows, weight_offset, lane, live,
+            WIDTH, LAYOUT, FUNCTION, GATE_FIRST, ROUNDING,
         )  # fmt: skip
     else:
         CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -93,40 +107,40 @@ def forward(
             # Backwards, because the chunks read last are the likeliest to be cached.
             column = tiles.first_column(CHUNKS - 1 - chunk, WIDTH, BLOCK) + lane
             h = _sum(
-                input, residual, input_bias, seed, source, column, live,
-                WIDTH, SUM, CHANNELS, GATE, "evict_first",
+                input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, column, live,
+                WIDTH, SUM, LAYOUT, GATE_FIRST, "evict_first",
             )  # fmt: skip
-            n = (h - shift[:, None] - offset[:, None]) * rstd[:, None]
             _write(
-                y, kept, residual, weight, bias, h, n,
-                target, column, live, WIDTH, KEEPS_N, CHANNELS, GATE, N,
+                y_ptr, h_ptr, n_ptr, gate_ptr, scale_ptr, shift_ptr, weight_ptr, bias_ptr,
+                h, (h - shift[:, None] - offset[:, None]) * rstd[:, None], rows, weight_offset,
+                column, live, WIDTH, LAYOUT, FUNCTION, GATE_FIRST, ROUNDING,
             )  # fmt: skip
 
-    if stats is not None and PHASE != "apply":
-        tl.store(stats + row, rstd, live)
-        if CENTER and (PHASE == "measure" or not KEEPS_N):
-            tl.store(stats + rows + row, shift, live)
-            tl.store(stats + 2 * rows + row, offset, live)
+    if stats_ptr is not None and PHASE != "apply":
+        tl.store(stats_ptr + row, rstd, live)
+        if CENTER and PLANES > 1:
+            tl.store(stats_ptr + rows + row, shift, live)
+            tl.store(stats_ptr + 2 * rows + row, offset, live)
 
 
 @triton.jit
 def _sum(
-    input, residual, input_bias, seed, source, column, live,
-    WIDTH: tl.constexpr, SUM: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
+    input, residual, gate, input_bias, seed, source, column, live,
+    WIDTH: tl.constexpr, SUM: tl.constexpr, LAYOUT: tl.constexpr, GATE_FIRST: tl.constexpr,
     EVICT: tl.constexpr,
 ):  # fmt: skip
     """A tile of h, with the precision of SUM and zeros past the last column."""
-    row, rows, input_start, residual_start, alpha, threshold, scale = source
+    row, rows, alpha, threshold, keep_scale = source
     mask = tiles.inside(live, column, WIDTH)
-    h = tiles.load(input, input_start, tiles.places(column, rows, CHANNELS), mask, EVICT)
+    h = tiles.load(input, tiles.places(column, rows, LAYOUT), mask, EVICT)
     if input_bias is not None:
         h += tiles.load_parameter(input_bias, column, WIDTH)
     if seed is not None:
-        h *= tiles.dropout_factors(seed, row, column, threshold, scale)
-    if GATE == "silu_first":
-        h *= tiles.gated(tiles.load(residual, residual_start, column, mask, EVICT), GATE)[0]
-    elif GATE == "none" and residual is not None:
-        h = tl.fma(alpha, tiles.load(residual, residual_start, column, mask, EVICT), h)
+        h *= tiles.dropout_factors(seed, row, column, threshold, keep_scale)
+    if GATE_FIRST:
+        h *= tiles.curve(tiles.load(gate, column, mask, EVICT), "silu")[0]
+    if residual is not None:
+        h = tl.fma(alpha, tiles.load(residual, column, mask, EVICT), h)
     return tiles.rounded(h, SUM)
 
 
@@ -145,9 +159,9 @@ def _moments(c, squares, WIDTH: tl.constexpr, CENTER: tl.constexpr):
 
 @triton.jit
 def _chunked_moments(
-    input, residual, input_bias, seed, source, shift, lane, live,
+    input, residual, gate, input_bias, seed, source, shift, lane, live,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr,
-    SUM: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
+    SUM: tl.constexpr, LAYOUT: tl.constexpr, GATE_FIRST: tl.constexpr,
 ):  # fmt: skip
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     energy, total_excess, energy_excess = total, total, total
@@ -155,8 +169,8 @@ def _chunked_moments(
     for chunk in range(CHUNKS):
         column = tiles.first_column(chunk, WIDTH, BLOCK) + lane
         h = _sum(
-            input, residual, input_bias, seed, source, column, live,
-            WIDTH, SUM, CHANNELS, GATE, "evict_last",
+            input, residual, gate, input_bias, seed, source, column, live,
+            WIDTH, SUM, LAYOUT, GATE_FIRST, "evict_last",
         )  # fmt: skip
         c = tl.where((column < WIDTH)[None, :], h - shift[:, None], 0.0)
         if CHUNKS > 32:
@@ -170,32 +184,37 @@ def _chunked_moments(
 
 @triton.jit
 def _rstd(variance, eps):
+    # A GPU's rsqrt takes a subnormal for zero, so a tiny value is scaled up by 2^48 first.
+    total = tl.maximum(variance, 0.0) + eps
+    root = tl.where(total < 1e-30, 16777216.0, 1.0)
+    rstd = tl.rsqrt(total * root * root) * root
     # An infinite variance would give zeros, and hide the overflow.
-    return tl.where(
-        variance < float("inf"), tl.rsqrt(tl.maximum(variance, 0.0) + eps), float("nan")
-    )
+    return tl.where(variance < float("inf"), rstd, float("nan"))
 
 
 @triton.jit
 def _write(
-    y, kept, gate, weight, bias, h, n, target, column, live,
-    WIDTH: tl.constexpr, KEEPS_N: tl.constexpr, CHANNELS: tl.constexpr, GATE: tl.constexpr,
-    N: tl.constexpr,
+    y, h_ptr, n_ptr, gate, scale, shift, weight, bias, h, n, rows, weight_offset, column, live,
+    WIDTH: tl.constexpr, LAYOUT: tl.constexpr, FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ):  # fmt: skip
-    row, rows, y_start, gate_start, weight_offset = target
     mask = tiles.inside(live, column, WIDTH)
-    if kept is not None:
-        tiles.store(kept, row * WIDTH, column, mask, n if KEEPS_N else h)
-    result, gain = tiles.rounded(n, N), 1.0
+    if h_ptr is not None:
+        tiles.store(h_ptr, column, mask, h)
+    if n_ptr is not None:
+        tiles.store(n_ptr, column, mask, n)
+    result, factor = tiles.rounded(n, ROUNDING), 1.0
     if weight is not None:
-        gain = tiles.load_parameter(weight, column, WIDTH) + weight_offset
-    if GATE != "none" and GATE != "silu_first":
-        result = tiles.rounded(result * gain, N)
-        gain = tiles.gated(tiles.load(gate, gate_start, column, mask), GATE)[0]
-    if bias is None:
-        result *= gain
-    elif GATE == "none":
-        result = tl.fma(result, gain, tiles.load_parameter(bias, column, WIDTH))
+        factor = tiles.load_parameter(weight, column, WIDTH) + weight_offset
+    if gate is not None and not GATE_FIRST:
+        result = tiles.rounded(result * factor, ROUNDING)
+        factor = tiles.curve(tiles.load(gate, column, mask), FUNCTION)[0]
+    if scale is not None:
+        factor = tiles.curve(tiles.load_modulation(scale, column, mask, WIDTH, LAYOUT), FUNCTION)[0]
+    if bias is not None:
+        result = tl.fma(result, factor, tiles.load_parameter(bias, column, WIDTH))
+    elif shift is not None:
+        result = tl.fma(result, factor, tiles.load_modulation(shift, column, mask, WIDTH, LAYOUT))
     else:
-        result = tl.fma(result, gain, tiles.load(bias, row * WIDTH, column, mask))
-    tiles.store(y, y_start, tiles.places(column, rows, CHANNELS), mask, result)
+        result *= factor
+    tiles.store(y, tiles.places(column, rows, LAYOUT), mask, result)

@@ -1,32 +1,186 @@
-"""Launching one kernel."""
+"""Launching one kernel, with its arguments bound by name.
 
-from collections.abc import Sequence
-from typing import Any
+A kernel's signature says what it takes:
+
+    NAME_ptr                         the tensor NAME. An absent one is None, and is compiled out
+    NAME_stride, NAME_batch_stride   its distance between rows and between samples, in UNITs.
+                                     Both are None where it is contiguous
+    rows, samples                    the call's counts
+    anything else                    a setting of that name, in lower case
+
+Triton's own route works out on each call which compiled kernel fits the arguments, and that takes
+longer than most norms. So each compiled kernel is kept under all that Triton tells apart: absent
+tensors and dtypes, which binding fixes; each pointer's alignment; each stride's integer type; and
+on ROCm, whether a buffer is under 2 GB. tests/test_triton_launch.py compares the two routes.
+"""
+
+import math
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
-from normfuse.backends.triton.tuning import Gpu, Tile
+from normfuse.backends.errors import KernelError
+from normfuse.backends.triton.gpu import Gpu, release
+from normfuse.backends.triton.tuning import Tile
+
+_ALIGNMENT = 16  # bytes
+_LARGEST_INT32 = 2**31 - 1
+# The releases whose internals the direct launch has been compared with.
+_OLDEST_KNOWN, _NEWEST_KNOWN = (3, 6), (3, 9)
+_AXES = {"samples": (1, 0), "groups": (0, 1)}  # of a row, and of a sample
+_runtime = triton.knobs.runtime
+
+
+class TooLargeError(KernelError):
+    """The tile needs more of a processor than there is."""
+
+
+class _Compiled(NamedTuple):
+    run: Any  # None for the public route
+    function: Any = None
+    metadata: Any = None
+
+
+_PUBLIC = _Compiled(None)
 
 
 class Launcher:
     """One kernel with one tile, on one device and in that device's current stream."""
 
-    def __init__(self, kernel: Any, tile: Tile, device: torch.device, gpu: Gpu) -> None:
-        self.kernel, self.tile = kernel, tile
-        self._index = device.index if device.type == "cuda" else -1  # -1 selects no device
+    def __init__(
+        self,
+        kernel: Any,
+        names: Sequence[str | None],
+        settings: Mapping[str, Any],
+        tile: Tile,
+        gpu: Gpu,
+    ) -> None:
+        """`names` are those of the tensors in each call. The kernel need not take them all."""
+        self.kernel, self.tile, self._gpu = kernel, tile, gpu
+        parameters: list[str] = kernel.arg_names
+        self._layout = settings["layout"]
+        self._unit = 1 if self._layout == "channels" else math.gcd(settings["width"], 8)
+        self._taken = [(i, name) for i, name in enumerate(names) if f"{name}_ptr" in parameters]
+        self._places = [index for index, _ in self._taken]
+        self._strides = [name for name in parameters if name.endswith("_stride")]
+        self._contiguous = (*[None] * len(self._strides), self._unit)
+
+        # A call lists its tensors, counts, strides and unit, and then these.
+        given = [*(f"{name}_ptr" for name in names), "rows", "samples", *self._strides, "UNIT"]
+        fixed = [name for name in parameters if name not in given]
+        values = {**settings, "rows": tile.rows, "block": tile.block, "stages": tile.stages}
+        self._fixed = tuple(None if n.endswith("_ptr") else values[n.lower()] for n in fixed)
+        self._in_order = operator.itemgetter(*map([*given, *fixed].index, parameters))
+
         # Left to the compiler, fused multiply-adds would fall differently in each variant, and a
         # row's bits would depend on which gradients are wanted. The kernels spell them out.
         self.options = {"num_warps": tile.threads // gpu.warp_size, "enable_fp_fusion": False}
         if tile.registers:
             self.options["maxnreg"] = tile.registers
+        self._compiled: dict[Hashable, _Compiled] = {}
+        self._failures: dict[Hashable, tuple[type[KernelError], str]] = {}
 
     def __call__(
-        self,
-        grid: tuple[int, int, int],
-        tensors: Sequence[Tensor | None],
-        numbers: Sequence[float | None],
-        constants: tuple[object, ...],
+        self, grid: tuple[int, int], tensors: Sequence[Any], rows: int, samples: int
     ) -> None:
-        with torch.cuda.device(self._index):
-            self.kernel[grid](*tensors, *numbers, *constants, **self.options)
+        key: Hashable = None
+        strides: tuple[Any, ...] = self._contiguous
+        for index in self._places:
+            tensor = tensors[index]
+            address = tensor.data_ptr()
+            if address % _ALIGNMENT or not address or not tensor.is_contiguous() or self._gpu.amd:
+                tensors, strides, key = self._examine(tensors)
+                break
+        arguments = self._in_order((*tensors, rows, samples, *strides, *self._fixed))
+
+        driver, device = self._gpu.driver, self._gpu.ordinal
+        if driver is None:  # the interpreter
+            self.kernel[grid](*arguments, **self.options)
+            return
+        previous = driver.get_current_device()
+        if previous != device:
+            driver.set_current_device(device)
+        try:
+            run, function, metadata = self._compiled.get(key) or self._compile(key, arguments)
+            if run is None or _hooked():
+                self.kernel[grid](*arguments, **self.options)
+            else:
+                stream = driver.get_current_stream(device)
+                run(*grid, 1, stream, function, metadata, None, None, None, *arguments)
+        finally:
+            if previous != device:
+                driver.set_current_device(previous)
+
+    def _examine(self, given: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...], Hashable]:
+        """Tensors that the kernel can read, their strides and unit, and the variant's key."""
+        tensors, traits = list(given), []
+        steps: dict[str, int] = {}
+        for index, name in self._taken:
+            tensor = tensors[index]
+            if not tensor.data_ptr():
+                raise ValueError(f"normfuse: expected {name} to have storage")
+            if not tensor.is_contiguous():
+                if f"{name}_stride" in self._strides and (
+                    tensor.stride(-1) == 1 or tensor.size(-1) == 1
+                ):
+                    found = _strides_of(tensor, self._layout)
+                    steps.update(
+                        zip((f"{name}_stride", f"{name}_batch_stride"), found, strict=False)
+                    )
+                else:
+                    tensor = tensors[index] = tensor.contiguous()
+            small = self._gpu.amd and tensor.untyped_storage().size() <= _LARGEST_INT32
+            traits.append((tensor.data_ptr() % _ALIGNMENT == 0, small))
+        unit = math.gcd(self._unit, *steps.values())
+        strides = [steps[name] // unit if name in steps else None for name in self._strides]
+        types = [None if stride is None else stride > _LARGEST_INT32 for stride in strides]
+        return tensors, (*strides, unit), (*traits, *types, unit)
+
+    def _compile(self, key: Hashable, arguments: Sequence[Any]) -> _Compiled:
+        if key not in self._failures:
+            try:
+                self._compiled[key] = compiled = self._load(arguments)
+                return compiled
+            except Exception as error:  # a compiler, an assembler and a driver have their own types
+                if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or (
+                    "out of memory" in str(error)
+                ):
+                    raise
+                kind = TooLargeError if isinstance(error, OutOfResources) else KernelError
+                cause = f"{type(error).__name__}: {str(error).strip()}"
+                self._failures[key] = (
+                    kind,
+                    f"Triton's {self.kernel.__name__} kernel failed ({cause})",
+                )
+        kind, message = self._failures[key]
+        raise kind(message)
+
+    def _load(self, arguments: Sequence[Any]) -> _Compiled:
+        kernel = self.kernel.warmup(*arguments, grid=(1,), **self.options)
+        needed, room = kernel.metadata.shared, self.tile.room(self._gpu)
+        if needed > room:
+            raise OutOfResources(needed, room, "shared memory")
+        kernel[1, 1, 1]  # loads it, and launches nothing
+        internals = [getattr(kernel, name, None) for name in ("run", "function", "packed_metadata")]
+        known = _OLDEST_KNOWN <= release() <= _NEWEST_KNOWN and None not in internals
+        return _Compiled(*internals) if known else _PUBLIC
+
+
+def _hooked() -> bool:
+    """Whether a profiler wants to hear of launches, which only the public route tells it."""
+    entering, leaving = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+    return bool(getattr(entering, "calls", entering) or getattr(leaving, "calls", leaving))
+
+
+def _strides_of(tensor: Tensor, layout: str) -> Sequence[int]:
+    """Between rows, which are evenly spaced, and for a batch of them between samples."""
+    strides = tensor.stride()
+    if layout in _AXES and len(strides) == 3:
+        return [strides[axis] for axis in _AXES[layout]]
+    steps = [step for step, size in zip(strides, tensor.shape[:-1], strict=False) if size > 1]
+    return steps[-1:] or [0]

@@ -4,6 +4,8 @@ A tile is `row` x `column`, in float32. Whatever belongs to a row or a column al
 stored with one dimension: with two, the compiler repeats the load or moves the whole tile.
 """
 
+import inspect
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,13 @@ _ANY_POLICY = tl.constexpr("")
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+def kernel(function):
+    """`triton.jit`, for which no count, stride or threshold is a reason to compile again."""
+    names = inspect.signature(function).parameters
+    numbers = [n for n in names if n in ("rows", "samples", "threshold") or n.endswith("_stride")]
+    return triton.jit(function, do_not_specialize=numbers)
+
+
 @triton.jit
 def inside(live, column, WIDTH: tl.constexpr):
     """The mask of a tile."""
@@ -22,37 +31,88 @@ def inside(live, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def starts(row, pitch, leap, UNIT: tl.constexpr, CHANNELS: tl.constexpr):
-    """Where rows begin. Strides count UNITs, which tells the compiler how rows are aligned.
+def sample_and_program(samples, LAYOUT: tl.constexpr):
+    """This program's sample or group, its place among that one's programs, and their number."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    sample = tl.cast(0, tl.int64)
+    if LAYOUT != "rows":
+        programs //= samples.to(tl.int32)
+        sample, program = (program // programs).to(tl.int64), program % programs
+    return sample, program, programs
 
-    `leap` leads to the next sample or group, which is the grid's second axis.
-    """
-    start = row if CHANNELS else row * pitch * UNIT
-    if leap is not None:
-        start += sample() * leap * UNIT
+
+@triton.jit
+def dense_starts(row, sample, rows, samples, WIDTH: tl.constexpr, LAYOUT: tl.constexpr):
+    """Where rows begin in a contiguous tensor."""
+    if LAYOUT == "channels":
+        start = sample * rows * WIDTH + row
+    elif LAYOUT == "groups":
+        start = (row * samples + sample) * WIDTH
+    else:
+        start = (sample * rows + row) * WIDTH
     return start
 
 
 @triton.jit
-def sample():
-    return tl.program_id(1).to(tl.int64)
+def starts(dense, row, sample, stride, batch_stride, UNIT: tl.constexpr):
+    """Where rows begin. Strides count UNITs, which tells the compiler how rows are aligned."""
+    start = dense
+    if stride is not None:
+        start = row * stride * UNIT
+    if batch_stride is not None:
+        start += sample * batch_stride * UNIT
+    return start
 
 
 @triton.jit
-def places(column, rows, CHANNELS: tl.constexpr):
+def modulation_starts(
+    dense, row, sample, stride, UNIT: tl.constexpr, WIDTH: tl.constexpr, LAYOUT: tl.constexpr
+):
+    """The same for a scale or shift, which has a row for each row, or one for each sample."""
+    if LAYOUT == "rows":
+        start = starts(dense, row, sample, stride, None, UNIT)
+    else:
+        start = starts(sample * WIDTH, sample, sample, stride, None, UNIT)
+    return start
+
+
+@triton.jit
+def load_modulation(pointer, column, mask, WIDTH: tl.constexpr, LAYOUT: tl.constexpr):
+    if LAYOUT == "rows":
+        values = load(pointer, column, mask)
+    else:
+        values = load_parameter(pointer, column, WIDTH)
+    return values
+
+
+@triton.jit
+def places(column, rows, LAYOUT: tl.constexpr):
     """How far columns lie from their row's start."""
-    return column * rows if CHANNELS else column
+    return column * rows if LAYOUT == "channels" else column
 
 
 @triton.jit
-def gated(z, GATE: tl.constexpr):
-    """A gate's factor and its slope."""
-    if GATE == "one_plus":
+def curve(z, FUNCTION: tl.constexpr):
+    """f(z) and f'(z), for an activation, a gate or a scale."""
+    if FUNCTION == "gelu":
+        share = tl.fma(tl.erf(z * 0.70710678), 0.5, 0.5)
+        value, slope = z * share, tl.fma(z * 0.39894228, tl.exp(-0.5 * z * z), share)
+    elif FUNCTION == "gelu_tanh":
+        # (1 + tanh(t)) / 2 = sigmoid(2t)
+        share, rate = logistic(z * tl.fma(z * z, 0.07135482, 1.59576912))
+        steepness = tl.fma(z * z, 0.21406445, 1.59576912)
+        value, slope = z * share, tl.fma(z * rate, steepness, share)
+    elif FUNCTION == "silu":
+        share, rate = logistic(z)
+        value, slope = z * share, tl.fma(z, rate, share)
+    elif FUNCTION == "sigmoid":
+        value, slope = logistic(z)
+    elif FUNCTION == "relu":
+        value, slope = tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)
+    elif FUNCTION == "one_plus":
         value, slope = z + 1, 1.0
     else:
-        value, slope = logistic(z)
-        if GATE != "sigmoid":
-            value, slope = z * value, tl.fma(z, slope, value)
+        value, slope = z, 1.0
     return value, slope
 
 
@@ -66,18 +126,15 @@ def logistic(t):
 
 
 @triton.jit
-def load(tensor, start, column, mask, EVICT: tl.constexpr = _ANY_POLICY):
-    """A tile whose rows begin `start` elements in, with zeros outside the mask."""
-    values = tl.load(
-        tensor + start[:, None] + column[None, :], mask, other=0.0, eviction_policy=EVICT
-    )
+def load(rows, column, mask, EVICT: tl.constexpr = _ANY_POLICY):
+    """A tile from a pointer to each of its rows, with zeros outside the mask."""
+    values = tl.load(rows[:, None] + column[None, :], mask, other=0.0, eviction_policy=EVICT)
     return values.to(tl.float32)
 
 
 @triton.jit
-def store(tensor, start, column, mask, values):
-    narrowed = narrow(values, tensor.dtype.element_ty)
-    tl.store(tensor + start[:, None] + column[None, :], narrowed, mask)
+def store(rows, column, mask, values):
+    tl.store(rows[:, None] + column[None, :], narrow(values, rows.dtype.scalar.element_ty), mask)
 
 
 @triton.jit
@@ -151,13 +208,13 @@ def add_compensated(total, excess, term):
 
 
 @triton.jit
-def dropout_factors(seed, row, column, threshold, scale):
-    """`normfuse.dropout.factors` for one tile."""
+def dropout_factors(seed, row, column, threshold, keep_scale):
+    """`normfuse.ops.dropout.factors` for one tile."""
     first = tl.load(seed).to(tl.uint32)
     second = tl.load(seed + 1).to(tl.uint32)
     row, column = row.to(tl.uint32)[:, None], column.to(tl.uint32)[None, :]
     bits = _mix(column + _mix(row + first, second), _mix(row + second, first))
-    return tl.where(bits.to(tl.int32, bitcast=True) >= threshold, scale, 0.0)
+    return tl.where(bits.to(tl.int32, bitcast=True) >= threshold, keep_scale, 0.0)
 
 
 @triton.jit

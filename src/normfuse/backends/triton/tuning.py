@@ -1,6 +1,6 @@
-"""Tile shapes. They depend on the Spec and the GPU, never on the row count.
+"""Tile shapes. They depend on the operation and the GPU, never on the row count.
 
-They are chosen from the compiler's reports for sm_90, which tests/test_triton_compile.py checks:
+The rules come from the compiler's reports for sm_90, which tests/test_triton_compile.py checks:
 128-bit accesses, no spills, and room on a processor for all the programs that are counted on.
 """
 
@@ -8,27 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from normfuse.ops.declaration import ActivationSpec, Spec
+from normfuse.backends.triton.gpu import Gpu
+from normfuse.ops.declaration import Operation
+from normfuse.ops.norm import Norm
 
 # A processor has this many registers for each of this many threads.
 _REGISTERS, _MOST_THREADS = 128, 512
+_RESERVED = 1024  # bytes of shared memory that NVIDIA's driver takes for each program
 _POSITIONS = 32
-
-
-class Gpu(NamedTuple):
-    processors: int
-    warp_size: int
-    nvidia: bool = False
-    shared_memory: int = 0  # bytes on a processor for staging loads; 0 turns that off
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Gpu":
-        if device.type != "cuda":
-            return cls(processors=2, warp_size=32)  # the interpreter
-        gpu = torch.cuda.get_device_properties(device)
-        if torch.version.hip:
-            return cls(gpu.multi_processor_count, gpu.warp_size)
-        return cls(gpu.multi_processor_count, 32, True, gpu.shared_memory_per_multiprocessor)
+_SMALLEST_BLOCK = 512
 
 
 class Tile(NamedTuple):
@@ -41,76 +29,114 @@ class Tile(NamedTuple):
     @property
     def resident(self) -> int:
         """Backward programs on each processor."""
-        return _MOST_THREADS // self.threads
+        return max(1, _MOST_THREADS // self.threads)
+
+    def room(self, gpu: Gpu) -> int:
+        """The shared memory that it may take. Loading ahead must not crowd out other programs."""
+        if self.stages == 1:
+            return gpu.shared_memory
+        return (gpu.shared_memory + _RESERVED) // self.resident - _RESERVED
 
 
-def forward_tile(spec: Spec) -> Tile:
-    block = _power_of_two(spec.width)
-    if spec.layout == "channels":  # where a row's neighbours are what is contiguous
+# Tiles that were measured to beat the rules below, by `key_of`. `make gpu` prints such entries.
+MEASURED: dict[tuple[str, str, str, str, int], Tile] = {}
+
+
+def key_of(operation: Operation, direction: str, gpu: Gpu) -> tuple[str, str, str, str, int]:
+    """Calls that must give a row the same bits share a key."""
+    operands = "+".join(
+        name for name in operation.names() if name not in ("input", "weight", "bias")
+    )
+    family = "channels" if operation.layout == "channels" else operands or operation.KERNEL
+    types = "+".join(dict.fromkeys(map(str, (operation.dtypes[0], operation.out_dtype))))
+    return gpu.architecture, direction, family, types.replace("torch.", ""), operation.width
+
+
+def tiles(operation: Operation, direction: str, gpu: Gpu) -> list[Tile]:
+    """The best tile, and then ever smaller ones for a compiled kernel that does not fit."""
+    found = [MEASURED.get(key_of(operation, direction, gpu)) or _by_rule(operation, direction, gpu)]
+    while True:
+        tile = found[-1]
+        if tile.stages > 1:
+            found.append(tile._replace(stages=tile.stages - 1))
+        elif tile.rows > 1 and operation.layout != "channels":
+            found.append(tile._replace(rows=tile.rows // 2))
+        elif tile.block > _SMALLEST_BLOCK:
+            threads = max(128, min(tile.threads, tile.block // 16))
+            found.append(tile._replace(block=tile.block // 2, threads=threads))
+        else:
+            return found
+
+
+def _by_rule(operation: Operation, direction: str, gpu: Gpu) -> Tile:
+    if not isinstance(operation, Norm):
+        block = min(512, power_of_two(operation.width))
+        return Tile(2048 // block, block, 256)
+    return _forward_tile(operation) if direction == "forward" else _backward_tile(operation, gpu)
+
+
+def _forward_tile(norm: Norm) -> Tile:
+    block = power_of_two(norm.width)
+    if norm.layout == "channels":  # where a row's neighbours are what is contiguous
         return Tile(_POSITIONS, min(block, 128), 256)
-    if block > (8192 if spec.gate != "none" or not _aligned(spec) else 32768):
+    if block > (8192 if _has_factor(norm) or not _aligned(norm) else 32768):
         return Tile(1, 8192, _MOST_THREADS)
     if block <= 2048:
         return Tile(2048 // block, block, 128)
-    each = 64 if spec.residual_dtype and block == 16384 else 32  # 32 would spill
+    each = 64 if norm.dtype("residual") and block == 16384 else 32  # 32 would spill
     return Tile(1, block, min(block // each, _MOST_THREADS))
 
 
-def backward_tile(spec: Spec, gpu: Gpu) -> Tile:
-    block = _power_of_two(spec.width)
-    if spec.layout == "channels":
-        return Tile(_POSITIONS, min(block, 64), 256, registers=_REGISTERS if gpu.nvidia else None)
-    half = spec.sum_dtype.itemsize == spec.out_dtype.itemsize == 2
+def _backward_tile(norm: Norm, gpu: Gpu) -> Tile:
+    block, registers = power_of_two(norm.width), _REGISTERS if gpu.nvidia else None
+    if norm.layout == "channels":
+        return Tile(_POSITIONS, min(block, 64), 256, registers=registers)
+    half = norm.out_dtype.itemsize == (norm.dtype("h") or norm.out_dtype).itemsize == 2
     # Every parameter gradient takes a register for each element, and so does the dropout mask.
-    gated = spec.gate != "none"
-    heavy = spec.input_bias_dtype is not None or spec.dropout_p > 0 or gated or spec.from_output
-    light = half and not (heavy or spec.center or spec.return_sum)
-    if block > (
-        4096 if gated or spec.from_output or not _aligned(spec) else 16384 if light else 8192
-    ):
+    costly = _has_factor(norm) or norm.saved == "y"
+    heavy = costly or norm.dtype("input_bias") is not None or norm.dropout_p > 0
+    light = half and not (heavy or norm.center or "h" in norm.outputs)
+    if block > (4096 if costly or not _aligned(norm) else 16384 if light else 8192):
         block = 1024
-    each = (16 if half and _aligned(spec) else 8) // (2 if heavy and half else 1)
+    each = (16 if half and _aligned(norm) else 8) // (2 if heavy and half else 1)
     threads = min(max(128, block // each), _MOST_THREADS)
-    tile = Tile(max(1, threads * each // block), block, threads)
+    tile = Tile(max(1, threads * each // block), block, threads, registers=registers)
 
-    # Leave the driver its kilobyte, and room to pass one float32 tile between threads. A stage also
-    # has three statistics a row.
-    room = gpu.shared_memory // tile.resident - 1024 - tile.rows * block * 4
-    kept = spec.out_dtype if spec.from_output else spec.sum_dtype
-    second = spec.residual_dtype if gated else spec.sum_dtype if spec.return_sum else None
-    element = sum(dtype.itemsize for dtype in (spec.out_dtype, kept, second) if dtype)
+    # The compiled kernel says what fits. This only spares compiling what cannot: a stage holds each
+    # tensor that is read and three statistics a row, and one float32 tile passes between threads.
+    read = map(norm.describe, (*("d" + name for name in norm.outputs), *norm.saves))
+    element = sum(dtype.itemsize for per, dtype in read if dtype and per == "element")
+    room = tile._replace(stages=2).room(gpu) - tile.rows * block * 4 if gpu.nvidia else 0
     stages = room // (tile.rows * (block * element + 12))
-    stages = max(1, min(stages, 2 if block == 16384 else 3))
-    return tile._replace(stages=stages, registers=_REGISTERS if gpu.nvidia else None)
+    return tile._replace(stages=max(1, min(stages, 2 if block == 16384 else 3)))
 
 
-def means_tile(spec: Spec) -> Tile:
-    return Tile(_POSITIONS, 64, 256) if spec.layout == "channels" else Tile(1, 4096, 256)
+def means_tile(operation: Operation) -> Tile:
+    return Tile(_POSITIONS, 64, 256) if operation.layout == "channels" else Tile(1, 4096, 256)
 
 
-def activation_tile(spec: ActivationSpec) -> Tile:
-    block = min(512, _power_of_two(spec.width))
-    return Tile(2048 // block, block, 256)
-
-
-def finish_tile(spec: Spec | ActivationSpec, gpu: Gpu) -> Tile:
+def finish_tile(operation: Operation, gpu: Gpu) -> Tile:
     """About one program for each processor, down to 32 bytes of a row."""
-    block = min(4096, max(8, _power_of_two(spec.width) // _power_of_two(gpu.processors)))
+    block = min(4096, max(8, power_of_two(operation.width) // power_of_two(gpu.processors)))
     return Tile(4096 // block, block, 256)
 
 
-def longest_chain(spec: Spec) -> int:
+def longest_chain(operation: Operation) -> int:
     """How many tiles one backward program may add up, for the accuracy that the call is due.
 
     Adding k equal terms in float32 errs by up to k / 4 roundings.
     """
-    return 32 if all(dtype == torch.float32 for dtype in spec.dtypes) else 4096
+    return 32 if all(dtype == torch.float32 for dtype in operation.all_dtypes) else 4096
 
 
-def _aligned(spec: Spec) -> bool:
+def _has_factor(norm: Norm) -> bool:
+    return bool(norm.dtype("gate") or norm.dtype("scale"))
+
+
+def _aligned(operation: Operation) -> bool:
     """Whether rows can be read in vectors. If not, each element needs its own registers."""
-    return spec.width % 8 == 0
+    return operation.width % 8 == 0
 
 
-def _power_of_two(n: int) -> int:
+def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()

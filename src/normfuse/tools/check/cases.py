@@ -142,6 +142,7 @@ def _table() -> Iterator[Case]:
     yield Case("shapes", "rms_norm", (6, 8, 40), bf16, dims=2, layout="transposed")
     for residual_shape in ((96,), (5, 96), (3, 1, 96), (2, 3, 5, 96)):
         yield Case("shapes", "add_layer_norm", (3, 5, 96), residual_shape=residual_shape)
+    yield Case("shapes", "add_rms_norm", (1, 1, 5, 96), residual_shape=(5, 96))
     yield Case("shapes", "add_rms_norm", (30, 5, 12), residual_shape=(30, 5, 1))
 
     for layout in list(LAYOUTS)[1:]:

@@ -1,0 +1,36 @@
+"""The compiled library, loaded on first use."""
+
+import functools
+import os
+from importlib import resources
+from typing import Any, NamedTuple
+
+from normfuse.backends.errors import UnavailableError
+
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
+_LIBRARY = "libnormfuse_cpu.so"
+
+
+class Library(NamedTuple):
+    module: Any
+    isa: str
+    narrow_isa: str  # for the narrowest rows
+    supported: list[str]  # by this processor, best first
+    threaded: bool
+
+
+@functools.cache
+def load() -> Library:
+    try:
+        import tvm_ffi
+
+        module = tvm_ffi.load_module(str(resources.files("normfuse") / _LIBRARY))
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnavailableError(f"the compiled library did not load ({error})") from error
+    supported = str(module.instruction_sets()).split()
+    chosen = os.environ.get("NORMFUSE_CPU_ISA")
+    isa = chosen or supported[0]
+    if isa not in supported:
+        raise UnavailableError(f"NORMFUSE_CPU_ISA is {isa!r}, expected one of {supported}")
+    narrow_isa = "avx2" if isa == "avx512" and not chosen else isa
+    return Library(module, isa, narrow_isa, supported, module.threaded())

@@ -1,0 +1,9 @@
+"""Why a back end did not run a call."""
+
+
+class UnavailableError(RuntimeError):
+    """A back end cannot serve a device or a call. The message says why."""
+
+
+class KernelError(UnavailableError):
+    """A kernel did not compile or load."""

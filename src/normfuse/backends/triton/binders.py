@@ -1,0 +1,183 @@
+"""Each kernel's grid and scratch buffers, and stepping down to a tile that fits."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from normfuse.backends.triton import activate, backward, forward, tuning
+from normfuse.backends.triton.gpu import Gpu
+from normfuse.backends.triton.launcher import Launcher, TooLargeError
+from normfuse.backends.triton.tuning import Tile
+from normfuse.ops import dropout
+from normfuse.ops.declaration import Operation
+from normfuse.ops.norm import Norm
+
+Names = Sequence[str | None]
+Launch = Callable[..., None]
+
+_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_AXES = {"samples": (0, 1), "groups": (1, 0), "channels": (0, 2)}  # of a sample, and of a row
+# For the options of a kernel that an operation does not have.
+_DEFAULTS = {"alpha": 1.0, "function": "identity", "gate_first": False, "phase": "whole"}
+
+
+def bind(operation: Operation, direction: str, names: Names, gpu: Gpu, device: Any) -> Launch:
+    binder = _BINDERS[operation.KERNEL, direction]
+    floats = torch.empty(0, dtype=torch.float32, device=device)  # owns no memory
+    tiles = tuning.tiles(operation, direction, gpu)
+    launch = binder(operation, names, tiles[0], gpu, floats)
+
+    def fitted(*tensors: Any) -> None:
+        nonlocal launch, tiles
+        while True:
+            try:
+                return launch(tensors)
+            except TooLargeError:
+                if len(tiles) == 1:
+                    raise
+                tiles = tiles[1:]
+                launch = binder(operation, names, tiles[0], gpu, floats)
+
+    return fitted
+
+
+def _forward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    kernel = Launcher(forward.forward, names, _settings(operation), tile, gpu)
+    extent, height = _extent(operation), tile.rows
+
+    def launch(tensors: Sequence[Any]) -> None:
+        samples, rows = extent(tensors[0])
+        if samples and rows:
+            kernel((-(-rows // height) * samples, 1), tensors, rows, samples)
+
+    return launch
+
+
+def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    sums, settings = _Sums(operation, names, gpu), _settings(operation)
+    for name in ("dinput_bias", "dweight", "dbias", "dscale", "dshift"):
+        settings[f"sums_{name}"] = name in sums.names
+    names = ["saved" if n == operation.saved else None if n in sums.names else n for n in names]
+    chunks, phase = _ceil_div(operation.width, tile.block), settings["phase"]
+    needs_dh = settings["sums_dinput_bias"] or {"dinput", "dresidual", "dgate"}.intersection(names)
+    has_means = bool(phase == "whole" and chunks > 1 and needs_dh)
+    names += ["means" if has_means else None, "partials" if sums.names else None]
+    row_means = Launcher(backward.row_means, names, settings, tuning.means_tile(operation), gpu)
+    kernel = Launcher(backward.backward, names, settings, tile, gpu)
+    extent, longest_chain = _extent(operation), tuning.longest_chain(operation)
+
+    def programs_for(tiles: int, samples: int) -> int:
+        """How many programs share a sample's rows. Each one costs a row of partials."""
+        one_each = _ceil_div(max(1, gpu.processors // chunks), samples)
+        wave = one_each * tile.resident
+        if tiles < 8 * wave:  # at least eight tiles a program, once every processor has one
+            return max(min(tiles, one_each), tiles // 8)
+        return wave * _ceil_div(
+            tiles, wave * longest_chain
+        )  # as few whole waves as accuracy allows
+
+    def launch(tensors: Sequence[Any]) -> None:
+        samples, rows = extent(tensors[0])
+        if not (samples and rows):
+            return sums.zero(tensors)
+        programs = programs_for(_ceil_div(rows, tile.rows), samples)
+        means = floats.new_empty(samples * 2 * rows) if has_means else None
+        partials = sums.partials(floats, samples * programs)
+        everything = (*tensors, means, partials)
+        if has_means or phase == "measure":
+            row_means(
+                (_ceil_div(rows, row_means.tile.rows) * samples, 1), everything, rows, samples
+            )
+        if phase != "measure":
+            kernel((programs * chunks * samples, 1), everything, rows, samples)
+        if operation.layout == "channels":  # its samples have the same parameters
+            return sums.finish(partials, tensors, samples * programs, 1)
+        return sums.finish(partials, tensors, programs, samples)
+
+    return launch
+
+
+def _activation(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    sums, width = _Sums(operation, names, gpu), operation.width
+    names = [*names, "partials" if sums.names else None]
+    kernel = Launcher(activate.activate, names, _settings(operation), tile, gpu)
+    chunks = _ceil_div(width, tile.block)
+
+    def launch(tensors: Sequence[Any]) -> None:
+        rows = tensors[0].numel() // width
+        if not rows:
+            return sums.zero(tensors)
+        programs = _ceil_div(rows, tile.rows)
+        if sums.names:
+            programs = min(programs, max(1, 4 * gpu.processors // chunks))
+        partials = sums.partials(floats, programs)
+        kernel((programs * chunks, 1), (*tensors, partials), rows, 1)
+        return sums.finish(partials, tensors, programs, 1)
+
+    return launch
+
+
+_BINDERS: dict[tuple[str, str], Callable[..., Launch]] = {
+    ("norm", "forward"): _forward,
+    ("norm", "backward"): _backward,
+    ("activation", "forward"): _activation,
+    ("activation", "backward"): _activation,
+}
+
+
+class _Sums:
+    """The gradients that are sums over rows. Programs write partials, and one launch adds those."""
+
+    def __init__(self, operation: Operation, names: Names, gpu: Gpu) -> None:
+        summed = ["d" + operand.name for operand in operation.OPERANDS if operand.per != "element"]
+        self.names = [name for name in summed if name in names]
+        self._places, self._width = [names.index(name) for name in self.names], operation.width
+        taken = ("partials", "first", "second", "third")[: 1 + len(self.names)]
+        tile = tuning.finish_tile(operation, gpu)
+        self._finish = Launcher(backward.finish, taken, _settings(operation), tile, gpu)
+        self._chunks = _ceil_div(operation.width, tile.block)
+
+    def partials(self, floats: Tensor, programs: int) -> Tensor | None:
+        return floats.new_empty(len(self.names) * programs * self._width) if self.names else None
+
+    def finish(self, partials: Any, tensors: Sequence[Any], programs: int, samples: int) -> None:
+        if partials is not None:
+            sums = [tensors[index] for index in self._places]
+            self._finish((self._chunks * samples, len(sums)), (partials, *sums), programs, samples)
+
+    def zero(self, tensors: Sequence[Any]) -> None:
+        for index in self._places:
+            tensors[index].zero_()
+
+
+def _settings(operation: Operation) -> dict[str, Any]:
+    settings = _DEFAULTS | {
+        f.name: getattr(operation, f.name) for f in dataclasses.fields(operation)
+    }
+    settings["width"], settings["planes"] = operation.width, operation.planes
+    settings["threshold"] = dropout.threshold(operation.dropout_p)
+    settings["keep_scale"] = dropout.keep_scale(operation.dropout_p)
+    if isinstance(operation, Norm):
+        rounding = operation.dtype("input") if operation.round_before_weight else None
+        settings["rounding"] = _TYPES[rounding or torch.float32]
+        settings["least"], settings["ratio"] = (
+            operation.limits if operation.saved == "y" else (0, 0)
+        )
+    return settings
+
+
+def _extent(operation: Operation) -> Callable[[Tensor], tuple[int, int]]:
+    """Gives the number of samples or groups in a tensor, and of rows in each."""
+    if operation.layout == "rows":
+        width = operation.width
+        return lambda tensor: (1, tensor.numel() // width)
+    sample, row = _AXES[operation.layout]
+    return lambda tensor: (tensor.size(sample), tensor.size(row))
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,49 @@
+"""What the launches need to know of a GPU. All of it comes from Triton's driver object."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    processors: int
+    warp_size: int = 32
+    architecture: str = "interpreter"
+    shared_memory: int = 0  # the most bytes for one program
+    amd: bool = False
+    driver: Any = None
+    ordinal: int = 0  # the device's index
+
+    @property
+    def nvidia(self) -> bool:
+        return self.architecture.startswith("sm_")
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        import triton
+
+        if triton.knobs.runtime.interpret:
+            return cls(processors=2)
+        driver, index = triton.runtime.driver.active, device.index or 0
+        previous = driver.get_current_device()
+        driver.set_current_device(index)
+        try:
+            target = driver.get_current_target()
+        finally:
+            driver.set_current_device(previous)
+        found = driver.utils.get_device_properties(index)
+        return cls(
+            processors=found["multiprocessor_count"],
+            warp_size=target.warp_size,
+            architecture=f"sm_{target.arch}" if target.backend == "cuda" else target.arch,
+            shared_memory=found["max_shared_mem"],
+            amd=target.backend == "hip",
+            driver=driver,
+            ordinal=index,
+        )
+
+
+def release() -> tuple[int, ...]:
+    import triton
+
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])

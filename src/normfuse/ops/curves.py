@@ -1,0 +1,30 @@
+"""The functions of activations, gates and scales, and their slopes."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
+ACTIVATIONS = ("identity", "relu", *_GELUS)
+
+
+def value(function: str, z: Tensor) -> Tensor:
+    if function in _GELUS:
+        return F.gelu(z, approximate=_GELUS[function])
+    if function in ("identity", "one_plus"):
+        return z if function == "identity" else 1 + z
+    return F.relu(z) if function == "relu" else F.silu(z) if function == "silu" else z.sigmoid()
+
+
+def slope(function: str, z: Tensor) -> Tensor | float:
+    if function in _GELUS:
+        ones = torch.ones_like(z)
+        return cast(Tensor, torch.ops.aten.gelu_backward(ones, z, approximate=_GELUS[function]))
+    if function in ("identity", "one_plus"):
+        return 1.0
+    if function == "relu":
+        return z > 0
+    share, rest = torch.sigmoid(z), torch.sigmoid(-z)
+    return share * rest if function == "sigmoid" else share * (1 + z * rest)

@@ -1,0 +1,209 @@
+"""The route from a public function to a kernel."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from normfuse.backends import forced, forcing
+from normfuse.ops import OPERATIONS, checks, dropout
+from normfuse.ops.declaration import Operand, Operands, Operation
+from normfuse.runtime import bound, operators, selection
+from normfuse.runtime import out as destination
+from normfuse.runtime.call import Call, by_reference, finish, spared
+from normfuse.runtime.private import calls
+from normfuse.runtime.unrolling import define, listed
+from normfuse.runtime.watchers import PLAIN, Watcher, watcher_of
+
+Function = Callable[..., Any]
+
+# For calls with a tensor subclass. Each takes `run`'s first five, and may give NotImplemented.
+SUBCLASS_HANDLERS: list[Function] = []
+
+# What Python, torch or a bound call raises for an argument that does not fit.
+_MISFITS = (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+# Validating takes longer than normalising a row. So a bound call is looked up by the options and
+# dtypes, and is left to check shapes and devices itself.
+_ROUTE = """
+    def route(function, options, {operands} out=None, seed=None):
+        key = None
+        if not (is_dynamo_compiling() or {observed}) and {plain}:
+            try:
+                key = (
+                    kind, options, {key}, {dtypes} forced.name if forcing else None,
+                    input.is_cpu or (
+                        device := input.device, any_autocast() and is_autocast_enabled(device.type)
+                    ),
+                )
+                call = cache.get(key)
+            except _MISFITS:  # a nested tensor, or an option that cannot be hashed
+                call = key = None
+            if call is not None:
+                try:
+                    return call.run({operands} out, seed)
+                except _MISFITS:
+                    if _has_failed(function, kind, options, ({operands}), out):
+                        raise
+        return _miss(function, kind, options, ({operands}), out, seed, key)
+"""
+
+
+def _route_for(kind: type[Operation]) -> Function:
+    """Takes a public function, its `kind.Options` as a tuple, the operands, `out` and a seed."""
+    plain, dtypes = [], []
+    for name, _, optional, _ in (*kind.OPERANDS, Operand("out", optional=True)):
+        absent = f"{name} is None or " if optional else ""
+        exact = f"type({name}) is Tensor or type({name}) is Parameter"
+        plain.append(f"({absent}({exact}) and not {name}.is_neg())")
+        dtypes.append(f"{absent}{name}.dtype")
+    options = {name: f"options[{index}]" for index, name in enumerate(kind.Options._fields)}
+    source = _ROUTE.format(
+        observed=calls.OBSERVED,
+        operands=listed(kind.names()),
+        plain=" and ".join(plain),
+        key=f"({kind.KEY.format(**options)})",
+        dtypes=listed(dtypes),
+    )
+    scope = {"kind": kind, "cache": bound.cache, "forcing": forcing}
+    scope |= {"Parameter": torch.nn.Parameter}
+    scope |= {"is_autocast_enabled": torch.is_autocast_enabled}
+    scope = vars(calls) | globals() | scope
+    del scope["__name__"]  # or torch.compile would look for these names in that module
+    return define(source, scope)
+
+
+def run(
+    function: Function,
+    kind: type[Operation],
+    options: tuple[Any, ...],
+    operands: Operands,
+    out: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> Any:
+    """The same, for a caller that has the operands in a tuple."""
+    return ROUTES[kind.NAME](function, options, *operands, out, seed)
+
+
+def validate(
+    function: Function, kind: type[Operation], options: Any, operands: Operands, out: Tensor | None
+) -> Operation:
+    given = dict(zip(kind.names(), operands, strict=True))
+    return kind.validate(function.__name__, given, kind.Options(*options), out)
+
+
+def _has_failed(
+    function: Function, kind: type[Operation], options: Any, operands: Operands, out: Tensor | None
+) -> bool:
+    """A bound call has raised. If the arguments are at fault, raise what a first call would have.
+
+    Nested tensors and transforms' wrappers have the type Tensor, and are no failure but a miss.
+    """
+    if any(t is not None and (t.is_nested or not calls.has_storage(t)) for t in operands):
+        return False
+    try:
+        validate(function, kind, options, operands, out)
+        if out is not None:
+            destination.check(function.__name__, out, kind.OPERANDS, operands)
+    except (TypeError, ValueError) as error:
+        raise error from None
+    return True
+
+
+def _miss(
+    function: Function,
+    kind: type[Operation],
+    options: tuple[Any, ...],
+    operands: Operands,
+    out: Tensor | None,
+    seed: Tensor | None,
+    key: object,
+) -> Any:
+    tensors = [tensor for tensor in (*operands, out) if tensor is not None]
+    for tensor in tensors:
+        if isinstance(tensor, torch.fx.Proxy):
+            return _record(tensor, function, kind, options, operands, out)
+    if _is_ragged(operands[0]):
+        return _each_sample(function, kind, options, operands, out)
+    compiling = is_dynamo_compiling()
+    if not compiling and not calls.recorded() and not PLAIN.issuperset(map(type, tensors)):
+        for handler in SUBCLASS_HANDLERS:
+            if (result := handler(function, kind, options, operands, out)) is not NotImplemented:
+                return result
+
+    operation = validate(function, kind, options, operands, out)
+    device, (watcher, reason) = operands[0].device, watcher_of(tensors)
+    obstacle, strict = operation.obstacle(compiling), forced.name is not None
+    if watcher == Watcher.MODE and not strict:
+        reason = None  # the back end's kernels may yet run the backward, or the recomputation
+    backend = selection.choose(device, reason or obstacle)
+    real = not compiling and watcher != Watcher.TRACER
+    if out is not None and real and not out.is_meta and PLAIN.issuperset(map(type, tensors)):
+        destination.check(function.__name__, out, kind.OPERANDS, operands)
+
+    if compiling or backend == "reference":
+        if seed is None and operation.dropout_p > 0 and (real or backend != "reference"):
+            seed = dropout.draw_seed(device)
+        operands = operation.arrange(operands)
+        if out is not None and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            operands = spared(operation, operands, None)
+        if backend == "reference":
+            return finish(operation, by_reference(operation, operands, seed, False), out)
+        outputs = operators.differentiable(operation, backend, strict, operands, seed)
+        return finish(operation, outputs, out)
+
+    if out is not None and out.is_neg():  # its bytes are not its values
+        result = _miss(function, kind, options, spared(operation, operands, None), None, seed, None)
+        return finish(operation, result if isinstance(result, tuple) else (result,), out)
+    operands = tuple([t if t is None or not t.is_neg() else t.resolve_neg() for t in operands])
+    if watcher:
+        return Call(operation, backend, strict, watcher, compiled=False).run(*operands, out, seed)
+    call = bound.bind(operation, backend, strict, device)
+    # A tensor's value could change. And the CPU's key is spared asking about autocast.
+    keyed = not _holds_a_tensor(options) and not (
+        device.type == "cpu" and checks.autocast_matters()
+    )
+    if key is not None and keyed:
+        bound.remember(key, call)
+    return call.run(*operands, out, seed)
+
+
+def _record(
+    proxy: Any, function: Function, kind: type[Operation], options: Any, operands: Any, out: Any
+) -> Any:
+    """Symbolic tracing knows no dtypes or shapes, so it records the public function."""
+    given = kind.Options(*options)._asdict() | dict(zip(kind.names(), operands, strict=True))
+    arguments = {name: given.get(name, out) for name in inspect.signature(function).parameters}
+    result = proxy.tracer.create_proxy("call_function", function, (), arguments)
+    return (result[0], result[1]) if given.get("return_sum") else result
+
+
+def _is_ragged(input: object) -> bool:
+    """Strided nested tensors, which nn.TransformerEncoder makes, have no shape to validate."""
+    return isinstance(input, Tensor) and input.is_nested and input.layout == torch.strided
+
+
+def _each_sample(
+    function: Function, kind: type[Operation], options: Any, operands: Operands, out: Any
+) -> Tensor:
+    others = [operand.name for operand in kind.OPERANDS[1:] if operand.per != "column"]
+    if others or out is not None:
+        raise TypeError(
+            f"{function.__name__}: input is a strided nested tensor, "
+            f"expected a dense or jagged one when {(others or ['residual'])[0]} or out is given"
+        )
+    samples = [run(function, kind, options, (x, *operands[1:])) for x in operands[0].unbind()]
+    return torch.nested.as_nested_tensor(samples)
+
+
+def _holds_a_tensor(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_a_tensor, value))
+    return isinstance(value, Tensor)
+
+
+ROUTES = {kind.NAME: _route_for(kind) for kind in OPERATIONS}

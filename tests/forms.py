@@ -1,0 +1,67 @@
+"""One small call of each operation and way of saving, for the tests of the route."""
+
+import torch
+
+import normfuse
+from normfuse.runtime.activation import activate
+from normfuse.tools.check.cases import Case
+
+SHAPE = (3, 5, 24)
+DROPS = {"dropout_p": 0.3}
+
+
+def of_case(case):
+    """From a device to a function of tensors that gives a tuple, and those tensors."""
+
+    def build(device):
+        arguments, _ = case.build(torch.device(device))
+        names = [name for name, value in arguments.items() if torch.is_tensor(value)]
+        options = {name: value for name, value in arguments.items() if name not in names}
+        function = getattr(normfuse, case.function)
+
+        def call(*tensors):
+            results = function(**options, **dict(zip(names, tensors, strict=True)))
+            return results if isinstance(results, tuple) else (results,)
+
+        return call, [arguments[name] for name in names]
+
+    return build
+
+
+def activation(device):
+    tensors = [
+        torch.randn(shape, device=device, requires_grad=True) for shape in (SHAPE, SHAPE[-1])
+    ]
+    return lambda x, bias: (activate(x, bias, "gelu", 0.3),), tensors
+
+
+CASES = {
+    "plain": Case("", "layer_norm", SHAPE),
+    "two dimensions": Case("", "rms_norm", SHAPE, dims=2),
+    "save_output": Case("", "layer_norm", SHAPE, options={"save_output": True}),
+    "add": Case("", "add_layer_norm", SHAPE, options=DROPS),
+    "add with its sum": Case("", "add_rms_norm", SHAPE, options={**DROPS, "return_sum": True}),
+    "broadcast": Case("", "add_layer_norm", SHAPE, options=DROPS, residual_shape=(5, 24)),
+    "add, save_output": Case("", "add_layer_norm", SHAPE, options={**DROPS, "save_output": True}),
+    "channels": Case("", "channel_layer_norm", SHAPE, options={"dim": 1}),
+    "channels last": Case("", "channel_rms_norm", SHAPE, options={"dim": 0}, layout="transposed"),
+    "gated": Case("", "gated_rms_norm", SHAPE),
+    "groups": Case("", "gated_rms_norm", SHAPE, options={"gate_first": True, "group_size": 8}),
+    "adaptive": Case("", "adaptive_rms_norm", SHAPE, options={"sigmoid": True}),
+    "samples": Case("", "adaptive_layer_norm", SHAPE, residual_shape=(3, 1, 24)),
+    "shared": Case(
+        "", "adaptive_layer_norm", SHAPE, options={"sigmoid": True}, residual_shape=(5, 24)
+    ),
+}
+FORMS = {name: of_case(case) for name, case in CASES.items()} | {"activation": activation}
+
+
+def loss_of(outputs):
+    return sum((output * output.detach().cos()).sum() for output in outputs)
+
+
+def step(call, tensors):
+    """The outputs and every gradient, from one seed."""
+    torch.manual_seed(1)
+    outputs = call(*tensors)
+    return [*outputs, *torch.autograd.grad(loss_of(outputs), tensors)]
