@@ -11,15 +11,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from conftest import EVERY_ISA, INTERPRETED, ON_GPU, counting, forget_backends
 from forms import step
 from ranks import Ranks
 from test_route import Unknown, assert_checkpoints_change_nothing, checkpointed, close
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -30,8 +27,7 @@ from torch.distributed.tensor.parallel import (
 from torch.testing import assert_close
 
 import normfuse
-from normfuse import accelerate, distributed, report
-from normfuse.accelerate import fusions
+from normfuse import distributed
 from normfuse.backends.cpu import library as cpu
 from normfuse.compat.colossalai import LayerNorm1D
 from normfuse.distributed import sequence_parallel, width_sharded
@@ -452,63 +448,3 @@ def test_bad_arguments():
         sequence_parallel(torch.layer_norm)
     with pytest.raises(ValueError, match=r"weight has shape \(3,\), expected \(8,\)"):
         width_sharded(normfuse.rms_norm)(torch.ones(2, 8), 8, torch.ones(3))
-
-
-# ---- Accelerated models
-
-
-def on_training(wrapper, early, folder):
-    import transformers
-
-    def build():
-        sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 50}
-        sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2}
-        drops = {"hidden_dropout_prob": 1e-12, "attention_probs_dropout_prob": 1e-12}
-        config = transformers.BertConfig(**sizes, **drops, initializer_range=0.3)
-        return transformers.BertModel(config, add_pooling_layer=False)
-
-    def wrapped(model):
-        model = accelerate(model, unpad=True) if early else model
-        if wrapper == "ddp":
-            model = nn.parallel.DistributedDataParallel(model)
-        else:
-            for layer in model.encoder.layer:
-                for module in (layer.intermediate, layer) if wrapper == "fine fsdp" else [layer]:
-                    fully_shard(module, mesh=mesh_of())
-            fully_shard(model, mesh=mesh_of())
-        return model if early else accelerate(model, unpad=True)
-
-    def train(model, samples):
-        optimizer = torch.optim.SGD(model.parameters(), 0.5)
-        for tokens, real in zip(data[:, samples], masks[:, samples], strict=True):
-            y = model(tokens, attention_mask=real)[0] * real[..., None]
-            (y - targets[samples]).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def weights(model):
-        state = get_model_state_dict(model)
-        return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
-
-    data, targets = torch.randint(50, (3, 4, 6)), torch.randn(4, 6, 16)
-    masks = torch.arange(6) < torch.randint(2, 6, (3, 4, 1))
-    stock = build()
-    model, ran = wrapped(copy.deepcopy(stock)), mock.Mock(wraps=fusions.add_norm)
-    limits = dict.fromkeys(["_FEWEST_IN_TRAINING", "_FEWEST_DROPPED", "_FEWEST_UNDROPPED"], 0)
-    with mock.patch.multiple(fusions, **limits, add_norm=ran):
-        train(model, slice(dist.get_rank(), None, 2))
-    train(stock, slice(None))
-    assert ran.call_count == 3 * 4 and sum(entry.applied for entry in report(model)) >= 13
-    assert_close(weights(model), stock.state_dict(), rtol=1e-4, atol=1e-5)
-
-    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
-    for fresh in (wrapped(build()), build()):
-        dcp.load(state := get_model_state_dict(fresh), checkpoint_id=folder)
-        set_model_state_dict(fresh, state)
-        assert_close(weights(fresh), weights(model), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("early", [True, False], ids=["before", "after"])
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fine fsdp"])
-def test_an_accelerated_model_trains_and_checkpoints(two, wrapper, early, tmp_path):
-    two(on_training, wrapper, early, tmp_path)

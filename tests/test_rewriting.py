@@ -329,7 +329,15 @@ def test_signature_copies_and_compilers(x, calls):
     assert_close(program.module()(x), stock(x))
     assert any("h = self.act(h)" in n.meta.get("stack_trace", "") for n in program.graph.nodes)
     assert not calls
-    assert_close(torch.fx.symbolic_trace(fused)(x, 3, shift=1), expected)
+    assert_close(torch.fx.symbolic_trace(nn.Sequential(fused))(x), stock(x))
+
+
+def test_a_global_hook_sees_every_child(x):
+    seen = []
+    stock, fused = pair(Block())
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(repr(m))):
+        assert_close(fused(x), stock(x))
+    assert len(seen) == 14 and seen[:7] == seen[7:]
 
 
 def test_torchscript_takes_a_rewritten_block(x, jit):

@@ -20,8 +20,8 @@ from normfuse.accelerate import hf_attention, probing, stock, swap
 from normfuse.accelerate.attention import Packing
 from normfuse.accelerate.audit import name_of
 from normfuse.accelerate.probing import Declined, distance, noise
-from normfuse.accelerate.rewriting.source import contents
 from normfuse.accelerate.rules import registry
+from normfuse.accelerate.source import contents
 from normfuse.accelerate.spying import SCALARS, writes_outside
 from normfuse.runtime.private.calls import UnobservingMode
 from normfuse.runtime.private.modules import registered, unhooked_copy

@@ -29,7 +29,7 @@ from torch.nn import Parameter
 from normfuse.accelerate import stock, swap
 from normfuse.accelerate.audit import Audit, name_of, refuse_lengths
 from normfuse.accelerate.probing import Declined, Found, isolated
-from normfuse.accelerate.rewriting.source import contents
+from normfuse.accelerate.source import contents
 from normfuse.runtime.private.modules import attribute
 
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)

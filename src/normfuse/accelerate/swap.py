@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from normfuse.accelerate.rewriting import source
+from normfuse.accelerate import source
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.calls import any_autocast, recorded
 

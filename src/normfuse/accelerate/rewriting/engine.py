@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_compiling
 
-from normfuse.accelerate import limits, swap
-from normfuse.accelerate.rewriting import flow, source
-from normfuse.accelerate.rewriting.source import NotRewritable
+from normfuse.accelerate import limits, source, swap
+from normfuse.accelerate.rewriting import flow
+from normfuse.accelerate.source import NotRewritable
 from normfuse.runtime.private.calls import recorded
 
 _FRAME = "_normfuse_frame"
@@ -133,7 +133,9 @@ class _Editor(ast.NodeTransformer):
         if site is None:
             return self.generic_visit(node)
         frame, defer = ast.Name(_FRAME, ast.Load()), ast.Constant(node in self.deferring)
-        arguments: list[Any] = [self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments]
+        arguments: list[Any] = [
+            self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments
+        ]
         keywords = [self.visit(each) for each in site.keywords]
         call = ast.Call(self.body.constant(site.function), [frame, defer, *arguments], keywords)
         return ast.copy_location(call, node)

@@ -11,6 +11,10 @@ from torch.nn.modules import module as hooks
 _REPLACEMENTS = ("forward", "_compiled_call_impl")
 # The global hooks of torch's FLOP counter and memory tracker, which only note who is running.
 _TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
+_HOOK_KINDS = ("forward_pre", "forward", "backward_pre", "backward")
+# A torch that keeps its hooks elsewhere is taken to have some, so every child is called.
+_UNKNOWN = {0: object()}
+_GLOBAL_HOOKS = [getattr(hooks, f"_global_{kind}_hooks", _UNKNOWN) for kind in _HOOK_KINDS]
 
 
 def hooks_of(module: nn.Module) -> list[object]:
@@ -19,13 +23,9 @@ def hooks_of(module: nn.Module) -> list[object]:
     Trackers are left out: a forward that they watch must match a recomputation that they do not.
     """
     state = module.__dict__
-    found = [
-        *state["_forward_pre_hooks"].values(), *hooks._global_forward_pre_hooks.values(),
-        *state["_forward_hooks"].values(), *hooks._global_forward_hooks.values(),
-        *state["_backward_pre_hooks"].values(), *hooks._global_backward_pre_hooks.values(),
-        *state["_backward_hooks"].values(), *hooks._global_backward_hooks.values(),
-        *[state[name] for name in _REPLACEMENTS if state.get(name)],
-    ]  # fmt: skip
+    tables = (*_GLOBAL_HOOKS, *(state.get(f"_{kind}_hooks", _UNKNOWN) for kind in _HOOK_KINDS))
+    found = [hook for table in tables for hook in table.values()]
+    found += [state[name] for name in _REPLACEMENTS if state.get(name)]
     return [hook for hook in found if getattr(hook, "__module__", None) not in _TRACKERS]
 
 
@@ -33,11 +33,9 @@ def is_hooked(module: nn.Module) -> bool:
     """`bool(hooks_of(module))`, in a fifth of the time where there are none."""
     state = module.__dict__
     return bool(
-        state["_forward_pre_hooks"] or hooks._global_forward_pre_hooks
-        or state["_forward_hooks"] or hooks._global_forward_hooks
-        or state["_backward_pre_hooks"] or hooks._global_backward_pre_hooks
-        or state["_backward_hooks"] or hooks._global_backward_hooks
-        or "forward" in state or state.get("_compiled_call_impl")
+        state.get("_forward_pre_hooks", True) or state.get("_forward_hooks", True)
+        or state.get("_backward_pre_hooks", True) or state.get("_backward_hooks", True)
+        or any(_GLOBAL_HOOKS) or "forward" in state or state.get("_compiled_call_impl")
     ) and bool(hooks_of(module))  # fmt: skip
 
 
