@@ -156,7 +156,7 @@ from normfuse.accelerate import swap
 ran = set()
 swap.note = lambda module, *kinds: ran.update(kinds)
 for kind in ("llama", "bert"):
-    stock, tokens = tiny(kind), torch.randint(3, 60, (8, 64))
+    stock, tokens = tiny(kind), torch.randint(3, 60, (128, 64))
     grads = []
     for model in (normfuse.accelerate(copy.deepcopy(stock)), stock):
         model.gradient_checkpointing_enable()

@@ -79,7 +79,7 @@ def on_training(kind, wrapper, early, folder):
     train(stock, slice(None))
     layers = 3 * 2 * (2 if wrapper == "checkpointed fsdp" else 1)  # steps, layers, recomputation
     if kind == "bert":
-        assert (ran.count("add_layer_norm"), ran.count("activate")) == (2 * layers + 3, layers)
+        assert (ran.count("add_layer_norm"), ran.count("activate")) == (2 * layers + 3, layers + 3)
     else:
         assert ran == ["add_rms_norm"] * layers
     assert sum(entry.applied for entry in report(model)) >= (13 if kind == "bert" else 7)

@@ -111,7 +111,8 @@ def test_bert(implementation, use, calls):
     attentions = 4 if use == "cross" else 2
     assert len(applied(fused, "residual")) == attentions + 2 + 1  # with the embeddings
     assert calls["backward"] == attentions + 2 + 1
-    assert calls["activation"] == 3 * (attentions + 2)  # forward, again for backward, and backward
+    # Forward, again for backward, and backward. No product recomputes the embeddings' dropout.
+    assert calls["activation"] == 3 * (attentions + 2) + 2
 
 
 def test_eager_attention_runs_on_sdpa_unless_its_weights_are_wanted(monkeypatch):

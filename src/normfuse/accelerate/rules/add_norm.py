@@ -93,7 +93,8 @@ def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
     if callee.args or callee.kwargs:
         return None
     if isinstance(x, _Sum):
-        return x.normalized(callee.function, return_sum=False)
+        y = x.normalized(callee.function, return_sum=False)
+        return None if y is None else Branch(frame, y, after_norm=True)  # a dropout may follow
     if frame.ahead is not None:
         (norm, y, h), frame.ahead = frame.ahead, None
         if callee.function is norm and x is h:

@@ -28,6 +28,7 @@ class Branch(Deferred):
     function: str = "identity"
     dropout_p: float = 0.0
     written: tuple[Callee, ...] = ()  # the calls after the linear layer
+    after_norm: bool = False  # whether `input` is an add norm's result that nobody else has seen
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +49,8 @@ class Branch(Deferred):
         return self._product(None), self.linear.bias
 
     def compute(self) -> Tensor:
+        if self.after_norm:
+            return self.run("residual")
         # A linear layer would save a lone dropout's input, which stock leaves free to change.
         alone = self.linear is None and self.function == "identity"
         wanted = "mlp" in self.frame.kinds and (not alone or self.input in activated)
