@@ -2,31 +2,37 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 # A wheel to test in place of the checkout.
 WHEEL ?=
+# For `make gpu`: its seconds, and any choice of stages.
+BUDGET ?= 300
+STAGES ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/torch-$(TORCH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test gpu dist sanitize emulate
+.PHONY: demo test types tests gpu dist sanitize emulate
 
 demo: $(READY)
 	$(BIN)/normfuse info
 	$(BIN)/normfuse bench --quick --output results/demo.json
 	$(BIN)/python examples/transformer.py
 
-test: $(READY)
+test: $(READY) $(VENV)/newest-triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
+	$(MAKE) -j2 types tests
+
+types: $(READY)
 	$(BIN)/mypy
+
+tests: $(READY)
 	$(PYTEST)
 
 # Installs and builds nothing: $(PYTHON) must have what docs/gpu.md lists.
 gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 -m gpu --junit-xml results/gpu-tests.xml
-	$(PYTHON) -m normfuse bench --device cuda --output results/cuda.json
+	$(PYTHON) -m normfuse.tools.gpu --budget $(BUDGET) $(STAGES)
 
 dist: $(READY)
 	$(BIN)/python -m build

@@ -2,13 +2,12 @@ import os
 import shlex
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import interpreter
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from relocation import Emulated
 from thresholds import at_any_size  # noqa: F401
 
@@ -22,14 +21,12 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter.quicken()  # on import, so that the distributed tests' ranks get it too
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make gpu` runs test_gpu.py without it
+    from hypothesis import HealthCheck, settings
+
+    unchecked = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", derandomize=True, database=None, **unchecked)
+    settings.load_profile("seeded")
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 ON_GPU = pytest.param("triton-gpu", marks=GPU)

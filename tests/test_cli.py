@@ -5,6 +5,7 @@ import json
 import os
 import re
 import runpy
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -91,6 +92,18 @@ def test_the_sharded_suite(tmp_path):
 def test_the_adapter_suite(tmp_path, calls):
     assert "added µs" in normfuse("bench", "adapters", "--output", tmp_path / "r.json")
     assert calls["forward"] > 100
+
+
+def test_the_options_suite(tmp_path, calls):
+    normfuse("bench", "options", "--output", tmp_path / "r.json")
+    races = Results.load(tmp_path / "r.json").races
+    assert len(races) == 10 and all(race.figures["times the baseline"] > 0 for race in races)
+    assert calls["forward"] > calls["backward"] > 100
+
+
+def test_the_launches_suite(tmp_path):
+    output = normfuse("bench", "launches", "--quick", "--output", tmp_path / "r.json")
+    assert "stand-in" in output and "layer_norm, forward + backward" in output
 
 
 def test_bench_names_a_missing_peer(tmp_path, monkeypatch):
@@ -249,6 +262,14 @@ def test_the_example(capsys, calls, brief):
     output = capsys.readouterr().out
     assert "21 of 21 fused" in output and largest_difference(output) < 1e-5
     assert calls["forward"] >= 17
+
+
+@pytest.mark.hub
+def test_the_fine_tuning_example():
+    command = [sys.executable, ROOT / "examples/finetune.py", "distilbert/distilgpt2", "3"]
+    rows = subprocess.check_output(command, text=True).splitlines()[1:]
+    ours, stock = ([float(row.split()[column]) for row in rows] for column in (1, 2))
+    assert ours == pytest.approx(stock, rel=1e-4) and ours[2] < ours[1] < ours[0]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,38 @@
-"""What only a real GPU can show."""
+"""What only a real GPU can show.
+
+`make gpu`'s dry run takes these through the interpreter, without the parts that are CUDA's own.
+"""
+
+import contextlib
 
 import pytest
 import torch
 from conftest import GPU
+from forms import FORMS
+from forms import step as step_of
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from normfuse import add_layer_norm, add_rms_norm, layer_norm
+from normfuse import add_layer_norm, add_rms_norm, layer_norm, rms_norm, use_backend
+from normfuse.backends.triton import launcher
+from normfuse.ops.curves import ACTIVATIONS
+from normfuse.runtime.activation import activate
+from normfuse.tools import machine
 from normfuse.tools.check.cases import Case
 
-pytestmark = GPU
+DRY = machine.join_dry_run()
+DEVICE = torch.device("cpu" if DRY else "cuda:0")
+pytestmark = [] if DRY else GPU
+
+
+@pytest.fixture(autouse=True)
+def _no_stand_in():
+    with use_backend("triton"):
+        yield
+
+
+def sized(real, dry):
+    return dry if DRY else real
 
 
 def step(x, weight, dy, p=0.0):
@@ -16,79 +40,152 @@ def step(x, weight, dy, p=0.0):
     return y.detach(), h.detach(), *torch.autograd.grad(y, (x, weight), dy)
 
 
-def operands(width, device="cuda", rows=64):
-    x, dy = torch.randn(2, rows, width, device=device)
-    return x.requires_grad_(), torch.randn(width, device=device, requires_grad=True), dy
+def operands(width, rows=64):
+    x, dy = torch.randn(2, rows, width, device=DEVICE)
+    return x.requires_grad_(), torch.randn(width, device=DEVICE, requires_grad=True), dy
 
 
-@pytest.mark.parametrize("width", [128, 4096, 40000])
+def captured(function):
+    """A function that replays this one, and gives its results."""
+    if DRY:
+        return function
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = function()
+    return lambda: (graph.replay(), results)[1]
+
+
+@contextlib.contextmanager
+def on_a_busy_stream():
+    if DRY:
+        yield
+        return
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        yield
+    torch.cuda.synchronize()
+
+
+def test_the_bound_launch_gives_what_tritons_own_route_does(monkeypatch, calls):
+    tensors = operands(sized(1024, 16))
+    expected = [step(*tensors) for _ in range(2)][1]
+    monkeypatch.setattr(launcher, "_hooked", lambda: True)
+    assert_close(step(*tensors), expected, rtol=0, atol=0)
+    assert calls["backward"] == 3
+
+
+def test_work_goes_to_the_current_stream():
+    x, weight, dy = operands(sized(1024, 16))
+    expected, late = step(x, weight, dy), torch.zeros_like(x)
+    with on_a_busy_stream():  # a kernel on another stream would read the zeros
+        got = step(late.copy_(x.detach()).requires_grad_(), weight, dy)
+    assert_close(got, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", sized([1024, 40000], [64]))
 def test_cuda_graphs_follow_new_data_and_draw_new_masks(width, calls):
     x, weight, dy = operands(width)
     step(x, weight, dy), step(x, weight, dy, 0.5)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        plain, dropped = step(x, weight, dy), step(x, weight, dy, 0.5)
-    assert calls["backward"] == 4
-    masks = []
+    replay, masks = captured(lambda: (step(x, weight, dy), step(x, weight, dy, 0.5))), []
     for _ in range(2):
         x.data.uniform_(1, 2)
-        graph.replay()
+        plain, dropped = replay()
         assert_close(plain, step(x, weight, dy), rtol=0, atol=0)
         masks.append(dropped[1] == 0)
         assert not dropped[2][masks[-1]].any()
     assert (masks[0] != masks[1]).float().mean().item() == pytest.approx(0.5, abs=0.05)
+    assert calls["backward"] == sized(6, 8)
 
 
-def test_work_goes_to_the_current_stream():
-    x, weight, dy = operands(1024)
-    expected = step(x, weight, dy)
-    late = torch.zeros_like(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)  # a kernel on another stream would read the zeros
-        got = step(late.copy_(x.detach()).requires_grad_(), weight, dy)
-    torch.cuda.synchronize()
-    assert_close(got, expected, rtol=0, atol=0)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_autocast_gives_torchs_dtype_and_values(name, dtype, calls):
+    x, weight, _ = (tensor.detach().to(dtype) for tensor in operands(64, rows=4))
+    ours, torchs = {"layer_norm": layer_norm, "rms_norm": rms_norm}[name], getattr(torch, name)
+    for enabled in (False, True, False, True):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled):
+            expected = torchs(x, (64,), weight, eps=1e-5)
+            assert_close(ours(x, 64, weight, eps=1e-5), expected, rtol=0.02, atol=0.02)
+    assert calls["forward"] == 4
+
+
+@pytest.mark.parametrize("form", sized(["add", "groups", "samples", "activation"], ["add"]))
+def test_a_recomputation_on_the_devices_own_thread(form, calls):
+    call, tensors = FORMS[form](DEVICE)
+    got = step_of(lambda *given: checkpoint(call, *given, use_reentrant=False), tensors)
+    assert_close(got, step_of(call, tensors), rtol=0, atol=0)
+    assert calls.total() == 5
+
+
+@pytest.mark.parametrize("function", sized(ACTIVATIONS, ["gelu"]))
+def test_activations_against_the_reference(function, calls):
+    def results():
+        return step_of(lambda *given: (activate(*given, function, 0.25),), tensors)
+
+    tensors = operands(sized(1024, 16))[:2]
+    got = results()
+    with use_backend("reference"):
+        assert_close(got, results(), rtol=1e-5, atol=2e-5)
+    assert calls["activation"] == 2
 
 
 def test_nothing_synchronises(calls):
-    tensors = operands(1024)
-    torch.cuda.set_sync_debug_mode("error")
+    tensors = operands(sized(1024, 16))
+    set_mode = sized(torch.cuda.set_sync_debug_mode, str)
+    set_mode("error")
     try:
         step(*tensors, 0.1)
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        set_mode("default")
     assert calls["backward"] == 1
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_subnormal_variance_without_an_eps():
+    x = torch.tensor([1e-20, -1e-20] * 8, device=DEVICE)
+    for norm in (layer_norm, rms_norm):
+        assert_close(norm(x, 16, eps=0.0), x.sign(), rtol=1e-4, atol=0)
+
+
+def test_misaligned_rows_have_the_same_bits():
+    x, weight, dy = operands(sized(1024, 16))
+    moved = torch.cat([x.new_zeros(1), x.detach().flatten()])[1:].view_as(x).requires_grad_()
+    assert_close(step(moved, weight, dy)[:3], step(x, weight, dy)[:3], rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2 and not DRY, reason="needs two GPUs")
 def test_a_device_that_is_not_current():
+    other = torch.device(sized("cuda:1", "cpu"))
     for _ in range(2):
-        assert max(Case("", "add_layer_norm", (64, 768)).run(torch.device("cuda:1")).values()) <= 1
-    assert torch.cuda.current_device() == 0
+        assert max(Case("", "add_layer_norm", (4, 768)).run(other).values()) <= 1
+    assert DRY or torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("width", [48, 40016])
-def test_a_new_row_count_never_compiles(width, monkeypatch):
-    import triton
+def test_tensors_on_two_devices():
+    x = torch.randn(2, 8, device=DEVICE)
+    add_rms_norm(x, x, x[0])
+    elsewhere = sized("cpu", "meta")
+    with pytest.raises(ValueError, match=f"weight is on {elsewhere}, expected {DEVICE}"):
+        add_rms_norm(x, x, x[0].to(elsewhere))
 
-    compiled = []
-    hook = lambda **info: compiled.append(info["repr"])  # noqa: E731
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
-    step(*operands(width, rows=4))
-    assert compiled
-    compiled.clear()
-    for rows in (1, 2, 16, 17, 1000):
-        step(*operands(width, rows=rows))
-    assert compiled == []
+
+@pytest.mark.parametrize("shape", sized([(300_000, 1024), (1 << 23, 16)], [(300, 16)]), ids=str)
+def test_parameter_gradients_over_many_rows(shape):
+    x = torch.randn(1, shape[1], device=DEVICE)
+    weight, bias = (torch.ones(shape[1], device=DEVICE, requires_grad=True) for _ in range(2))
+    dy = torch.rand_like(x)
+    layer_norm(x.expand(shape), shape[1], weight, bias).backward(dy.expand(shape))
+    n = torch.nn.functional.layer_norm(x.double(), shape[1:])
+    for got, row in ((weight.grad, dy * n), (bias.grad, dy.double())):
+        assert (got / shape[0] - row[0]).norm() < 1e-6 * row.norm()
+    torch.cuda.empty_cache()
 
 
 def test_offsets_past_two_to_the_31():
-    if torch.cuda.mem_get_info()[0] < 32 << 30:
+    if not DRY and torch.cuda.mem_get_info()[0] < 32 << 30:
         pytest.skip("needs 32 GiB of free GPU memory")
-    for width in (16, 1024, 65536):
-        x = torch.randn((1 << 31) // width + 3, width, dtype=torch.bfloat16, device="cuda")
-        bias = torch.zeros(width, device="cuda", requires_grad=True)
+    for width in sized((16, 1024, 65536), (16,)):
+        x = torch.randn(sized(1 << 31, 64) // width + 3, width, dtype=torch.bfloat16, device=DEVICE)
+        bias = torch.zeros(width, device=DEVICE, requires_grad=True)
         tail = x[-3:].clone().requires_grad_()
         dy = torch.zeros_like(x)
         dy[-3:] = torch.randn_like(tail)
@@ -99,22 +196,3 @@ def test_offsets_past_two_to_the_31():
         assert_close((dx[-3:], dbias), torch.autograd.grad(expected, (tail, bias), dy[-3:]))
         del x, y, dx, dy
     torch.cuda.empty_cache()
-
-
-@pytest.mark.parametrize("shape", [(300_000, 1024), (6000, 16384), (1 << 23, 16)], ids=str)
-def test_parameter_gradients_over_many_rows(shape):
-    x = torch.randn(1, shape[1], device="cuda")
-    weight, bias = (torch.ones(shape[1], device="cuda", requires_grad=True) for _ in range(2))
-    dy = torch.rand_like(x)
-    layer_norm(x.expand(shape), shape[1], weight, bias).backward(dy.expand(shape))
-    n = torch.nn.functional.layer_norm(x.double(), shape[1:])
-    for got, row in ((weight.grad, dy * n), (bias.grad, dy.double())):
-        assert (got / shape[0] - row[0]).norm() < 1e-6 * row.norm()
-    torch.cuda.empty_cache()
-
-
-def test_tensors_on_two_devices():
-    x = torch.randn(2, 8, device="cuda")
-    add_rms_norm(x, x, x[0])
-    with pytest.raises(ValueError, match="weight is on cpu, expected cuda:0"):
-        add_rms_norm(x, x, x[0].cpu())

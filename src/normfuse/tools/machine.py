@@ -1,5 +1,6 @@
 """What this machine has: versions, devices, and the back end that serves each."""
 
+import os
 import platform
 import re
 from contextlib import suppress
@@ -11,6 +12,7 @@ import torch
 import normfuse
 from normfuse import backends
 
+DRY_RUN = "NORMFUSE_DRY_RUN"  # an environment variable
 _PACKAGES = (
     "apache-tvm-ffi",
     "triton",
@@ -19,6 +21,13 @@ _PACKAGES = (
     "liger-kernel",
     "quack-kernels",
 )
+
+
+def join_dry_run() -> bool:
+    """In any process of `make gpu`'s dry run, CPU tensors go to Triton's interpreter."""
+    if dry_run := DRY_RUN in os.environ:
+        backends.NATIVE["cpu"] = "triton"
+    return dry_run
 
 
 def versions() -> dict[str, str]:

@@ -47,7 +47,9 @@ def key_of(operation: Operation, direction: str, gpu: Gpu) -> tuple[str, str, st
     operands = "+".join(
         name for name in operation.names() if name not in ("input", "weight", "bias")
     )
-    family = "channels" if operation.layout == "channels" else operands or operation.KERNEL
+    family = "channels" if operation.layout == "channels" else operands or "plain"
+    if isinstance(operation, Norm):
+        family += f", {'layer' if operation.center else 'rms'} norm, saves {operation.saved}"
     types = "+".join(dict.fromkeys(map(str, (operation.dtypes[0], operation.out_dtype))))
     return gpu.architecture, direction, family, types.replace("torch.", ""), operation.width
 

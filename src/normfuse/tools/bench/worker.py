@@ -9,6 +9,7 @@ from torch import Tensor
 
 import normfuse
 from normfuse import backends
+from normfuse.tools import machine
 from normfuse.tools.bench import clocks, peers
 from normfuse.tools.bench.grids import OPERATIONS, Cell
 from normfuse.tools.bench.results import COPIES, OURS, Measurement
@@ -20,6 +21,7 @@ _prepared: dict[Cell, dict[str, peers.Function]] = {}
 
 def start(device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
+    machine.join_dry_run()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default one

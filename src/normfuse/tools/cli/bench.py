@@ -10,14 +10,14 @@ import typer
 from rich.progress import Progress
 
 from normfuse.tools import machine
-from normfuse.tools.bench import adapters, grids, present, sharded, workloads
+from normfuse.tools.bench import adapters, grids, launches, options, present, sharded, workloads
 from normfuse.tools.bench.peers import PEERS
 from normfuse.tools.bench.results import Results
 from normfuse.tools.bench.run import run, workers
 from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
-_SUITES = ("norms", "models", "sharded", "adapters")
+_SUITES = ("norms", "models", "sharded", "adapters", "options", "launches")
 
 
 def bench(
@@ -58,6 +58,8 @@ def bench(
             fail(f"{option} is for `normfuse bench {owner}`, and the suite is {suite}")
     if suite == "sharded" and target.type == "cuda" and torch.cuda.device_count() < sharded.RANKS:
         fail(f"the sharded suite needs {sharded.RANKS} GPUs")
+    if suite == "launches" and "triton" not in machine.versions():
+        fail("the launches suite needs Triton, though no GPU")
     offered = [name for name, each in PEERS.items() if target.type in each.devices]
     operations, dtypes = among("--op", op, grids.OPERATIONS), among("--dtype", dtype, grids.DTYPES)
     cells = grids.grid(target, operations, dtypes, [_shape(text) for text in shape or ()], quick)
@@ -79,9 +81,13 @@ def bench(
         with progress() as bar:
             if suite == "models":
                 _models(results, works, target, not quick, warm_allocator, bar)
-            elif suite == "adapters":
+            elif suite in ("adapters", "options"):
                 results.machine["allocator"] = "default"
-                results.races += adapters.races(target)
+                results.races += (adapters if suite == "adapters" else options).races(target)
+            elif suite == "launches":
+                results.machine["back end"] = "triton, on a stand-in for sm_90's driver"
+                with workers(1, torch.device("cpu"), warm_allocator) as (pool,):
+                    results.races += pool.submit(launches.races, quick).result()
             elif suite == "sharded":
                 results.machine["threads"] = threads = max(
                     1, torch.get_num_threads() // sharded.RANKS

@@ -1,6 +1,5 @@
 """`normfuse check`."""
 
-import math
 import multiprocessing
 import os
 from collections import defaultdict
@@ -11,10 +10,10 @@ from typing import Annotated
 import torch
 import typer
 
-from normfuse import backends
 from normfuse.tables import table
 from normfuse.tools import machine
 from normfuse.tools.check.cases import CASES
+from normfuse.tools.check.outcome import outcome_of
 from normfuse.tools.cli.common import fail, progress, served_device, show
 
 
@@ -50,18 +49,5 @@ def _run_all(device: torch.device) -> list[tuple[float, str]]:
         progress() as bar,
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
     ):
-        outcomes = (map if device.type == "cpu" else pool.map)(
-            _run, range(len(CASES)), repeat(device)
-        )
+        outcomes = (map if device.type == "cpu" else pool.map)(outcome_of, CASES, repeat(device))
         return list(bar.track(outcomes, len(CASES), description=f"checking {device}"))
-
-
-def _run(index: int, device: torch.device) -> tuple[float, str]:
-    torch.manual_seed(0)
-    try:
-        with backends.use_backend(backends.NATIVE[device.type]):
-            shares = CASES[index].run(device)
-    except Exception as error:  # on untried hardware, the other cases are still worth seeing
-        return math.inf, f"{type(error).__name__}: {error}"
-    worst = max(shares, key=lambda name: shares[name])
-    return shares[worst], f"{worst} has {shares[worst]:.3g} times the allowed error"

@@ -1,0 +1,38 @@
+"""A short grid against eager, torch.compile and Liger. `normfuse bench --load` shows it."""
+
+import sys
+
+from normfuse.tools.bench.grids import Cell, large_shape
+from normfuse.tools.bench.run import run
+from normfuse.tools.gpu.stage import Stage
+
+_TYPE = "bfloat16"
+_SHAPES = [(4096, 4096), *(large_shape(width, _TYPE) for width in (256, 1024, 4096, 16384))]
+_CELLS = [
+    Cell(n, _TYPE, *shape) for n in ("rms_norm", "layer_norm", "add_rms_norm") for shape in _SHAPES
+]
+
+
+def main(stage: Stage) -> bool:
+    cells = [_CELLS[0]._replace(rows=2, width=32)] if stage.dry_run else _CELLS
+    peers = ["eager", "liger"] if stage.dry_run else ["eager", "compile", "liger"]
+    results = stage.results()
+    run(
+        results,
+        cells,
+        stage.device,
+        peers,
+        False,
+        lambda _: results.save(stage.folder / "grid.json"),
+    )
+    for name, reason in results.skipped.items():
+        print(f"skipped {name}: {reason}")
+    for m in results.measurements:
+        against = f", {m.ratio:.2f}x {m.fastest_peer}" if m.fastest_peer else ""
+        speed = f"{m.copy_seconds / m.seconds():.0%} of copy speed"
+        print(f"{m.cell}, {m.mode}, {m.clock} time: {m.seconds() * 1e6:.1f} µs, {speed}{against}")
+    return bool(results.measurements)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(Stage.start()))

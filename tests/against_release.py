@@ -1,0 +1,71 @@
+"""Times the CPU grid beside another build of normfuse, in one process and in paired rounds.
+
+    pip install --no-deps --target /tmp/other "normfuse @ git+file://$PWD@COMMIT"
+    python tests/against_release.py /tmp/other [OPERATION ...]
+
+Run it as docs/performance.md says, with glibc keeping freed memory. A ratio under 1 is a gain.
+"""
+
+import functools
+import importlib
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+import normfuse
+from normfuse.tools.bench import clocks, grids
+
+CPU = torch.device("cpu")
+
+
+def renamed(folder, place):
+    """The package in that folder, imported as `other` so that both can be loaded."""
+    for file in Path(shutil.copytree(folder / "normfuse", place / "other")).rglob("*.py"):
+        file.write_text(re.sub(r"\bnormfuse\b", "other", file.read_text()))
+    sys.path.append(str(place))
+    return importlib.import_module("other")
+
+
+def ratios(cell, packages):
+    """This build's time over the other's, forward and in training."""
+    case = cell.case()
+    arguments, grads = case.build(CPU)
+    leaves = [value for value in arguments.values() if torch.is_tensor(value)]
+    grads = [grad for grad in grads if grad is not None]
+    forwards = {
+        package.__name__: functools.partial(getattr(package, case.function), **arguments)
+        for package in packages
+    }
+    steps = {
+        name: lambda forward=forward: torch.autograd.grad(forward(), leaves, grads)
+        for name, forward in forwards.items()
+    }
+    for calls, mode in ((forwards, torch.no_grad), (steps, torch.enable_grad)):
+        with mode():
+            rounds = clocks.wall(calls, CPU, 0.005)
+        yield statistics.median(
+            ours / theirs for ours, theirs in zip(*rounds.values(), strict=True)
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as place:
+        packages, families = (normfuse, renamed(Path(sys.argv[1]), Path(place))), defaultdict(list)
+        for cell in grids.grid(CPU, sys.argv[2:]):
+            found = list(ratios(cell, packages))
+            family = grids.OPERATIONS[cell.operation].family or "plain and add"
+            for group in ("all", "one row" if cell.rows == 1 else family):
+                families[group].append(found)
+            print(f"{cell}: forward {found[0]:.2f}, forward + backward {found[1]:.2f}", flush=True)
+    for family, found in families.items():
+        each = [
+            f"{statistics.geometric_mean(c):.3f} (worst {max(c):.2f})"
+            for c in zip(*found, strict=True)
+        ]
+        print(f"{family}, {len(found)} cells: forward {each[0]}, forward + backward {each[1]}")
