@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/torch-$(TORCH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test types tests gpu dist sanitize emulate
+.PHONY: demo test types tests dependencies package gpu dist sanitize emulate
 
 demo: $(READY)
 	$(BIN)/normfuse info
@@ -68,10 +68,26 @@ build/%/host: tests/emulator_host.cpp | $(READY)
 		-Wl,-rpath,$(abspath $(FFI))/lib
 
 # torch's GPU builds bring their own Triton. Beside a CPU build, the tests get the oldest supported.
+# The library builds while the tools download, and Python compiles only the modules that get used.
+unexport PYTHONDONTWRITEBYTECODE
+# What pyproject.toml asks for, with its extras.
+NEEDED := 'apache-tvm-ffi<0.2' matplotlib rich typer 'transformers>=5' onnx onnxruntime
+INSTALL := $(BIN)/pip install -q --no-compile
 $(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),CMakeLists.txt $(wildcard csrc/*))
 	$(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/torch-*
-	$(BIN)/pip install -q torch==$(TORCH) -r requirements-dev.txt $(or $(WHEEL),-e .)[hf,bench]
-	$(BIN)/pip show -q triton || $(BIN)/pip install -q 'triton==3.6.0; sys_platform == "linux"'
-	$(if $(WHEEL),$(BIN)/pip install -q --force-reinstall --no-deps $(WHEEL))
+	$(MAKE) -j2 dependencies package
+	$(BIN)/pip check
 	touch $@
+
+dependencies:
+	$(INSTALL) torch==$(TORCH) -r requirements-dev.txt $(NEEDED)
+	$(BIN)/pip show -q triton || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+
+package:
+	$(INSTALL) --force-reinstall --no-deps $(or $(WHEEL),-e .)
+
+# The bound launch is compared with the newest supported Triton's own route too.
+$(VENV)/newest-triton: | $(READY)
+	mkdir -p $@
+	$(INSTALL) --no-deps --target $@ 'triton==3.9.0; sys_platform == "linux"'

@@ -1,7 +1,5 @@
 """The calls that need the most shared memory: every option and mixed types, at the widest."""
 
-import itertools
-
 from torch import bfloat16 as bf16
 from torch import float32 as f32
 
@@ -16,20 +14,26 @@ EVERYTHING = {
     "weight_offset": 1.0,
     "round_before_weight": True,
 }
+# With the widths at which each one's tile is at its largest.
 FORMS = [
-    ("add_layer_norm", bf16, SUM | SAVES, {"residual": f32}, None),
-    ("add_layer_norm", bf16, SUM | SAVES, {"weight": f32}, None),
-    ("add_layer_norm", f32, EVERYTHING | SAVES, {}, None),
-    ("add_layer_norm", bf16, EVERYTHING | {"sum_dtype": f32}, WIDE, None),
-    ("add_rms_norm", bf16, {"out_dtype": f32}, WIDE, None),
-    ("layer_norm", bf16, SAVES, WIDE, None),
-    ("rms_norm", bf16, {}, WIDE, None),
-    ("gated_rms_norm", bf16, {"gate_first": True}, {"gate": f32, "weight": f32}, None),
-    ("adaptive_layer_norm", bf16, {"sigmoid": True}, {"scale": f32, "shift": f32}, 2),
-    ("adaptive_layer_norm", bf16, {}, {"scale": f32, "shift": f32}, 1),
+    ("add_layer_norm", bf16, SUM | SAVES, {"residual": f32}, [4096]),
+    ("add_layer_norm", bf16, SUM | SAVES, {"weight": f32}, [4096]),
+    ("add_layer_norm", f32, EVERYTHING | SAVES, {}, [4096, 32768]),
+    ("add_layer_norm", bf16, EVERYTHING | {"sum_dtype": f32}, WIDE, [4096, 8192]),
+    ("add_rms_norm", bf16, {"out_dtype": f32}, WIDE, [8192]),
+    ("layer_norm", bf16, SAVES, WIDE, [2048]),
+    ("rms_norm", bf16, {}, WIDE, [16384]),
+    ("gated_rms_norm", bf16, {"gate_first": True}, {"gate": f32, "weight": f32}, [4096]),
+    ("adaptive_layer_norm", bf16, {"sigmoid": True}, {"scale": f32, "shift": f32}, [4096]),
 ]
-WIDTHS = (4096, 8192, 16384, 1024)
 HUNGRY = [
-    Case("", function, (2, 2, width), dtype, options, types, residual_shape=n and (2, n, width))
-    for width, (function, dtype, options, types, n) in itertools.product(WIDTHS, FORMS)
+    Case("", function, (2, 2, width), dtype, options, types)
+    for function, dtype, options, types, widths in FORMS
+    for width in widths
+]
+HUNGRY += [
+    Case(
+        "", "adaptive_rms_norm", (2, 2, 4096), bf16, {}, {"scale": f32}, residual_shape=(2, 1, 4096)
+    ),
+    Case("", "channel_layer_norm", (2, 192, 49), bf16, {"dim": 1}, WIDE),
 ]

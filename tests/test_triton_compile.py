@@ -4,23 +4,19 @@ import json
 import os
 import subprocess
 import sys
-from collections import deque
 from itertools import cycle
 from pathlib import Path
 
 import pytest
+from hungry import HUNGRY
 
 from normfuse.tools import machine
 from normfuse.tools.bench.grids import DTYPES, GPU_WIDTHS, OPERATIONS
+from normfuse.tools.bench.stand_in import DEVICES
 from normfuse.tools.check.cases import CASES
 
-SHARED_MEMORY = {
-    "sm_80": 166912,
-    "sm_86": 101376,
-    "sm_90": 232448,
-    "sm_100": 232448,
-    "gfx942": 65536,
-}
+SHARED_MEMORY = {name: device.shared_memory for name, device in DEVICES.items()}
+SLOW = pytest.mark.slow
 TRITON = machine.versions().get("triton", "3.6.0")  # an unknown release gets no allowance
 # The tiles were chosen with Triton 3.6. Later compilers spill a few bytes in this one cell.
 SPILLS = {} if TRITON.startswith("3.6.") else {"dropout:float32:32768": 24}
@@ -45,16 +41,26 @@ def compile_for(target, cells):
     return reports
 
 
-@pytest.mark.parametrize("turn", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-@pytest.mark.parametrize(
-    "operation", [name for name, each in OPERATIONS.items() if not each.shapes]
-)
-def test_sm_90_across_the_grid(operation, turn):
-    """The types take turns, from another one for each operation."""
-    dtypes = deque(DTYPES)
-    dtypes.rotate(list(OPERATIONS).index(operation) + turn)
-    cells = [f"{operation}:{dtype}:{width}" for dtype, width in zip(cycle(dtypes), GPU_WIDTHS)]
+def every(count, items):
+    """One of each `count` items by default, and the others under the slow mark."""
+    rest = [item for index, item in enumerate(items) if index % count]
+    return [pytest.param(items[::count], id="some"), pytest.param(rest, id="rest", marks=SLOW)]
+
+
+GRID = [
+    f"{operation}:{dtype}:{width}"
+    for width in GPU_WIDTHS
+    for operation, each in OPERATIONS.items()
+    for dtype in DTYPES
+    if not each.shapes
+]
+
+
+@pytest.mark.parametrize("cells", every(19, GRID))  # which varies the operation and the type too
+def test_sm_90_across_the_grid(cells):
     for report in compile_for("sm_90", cells):
+        # It alone takes a subnormal for zero, and it is given none.
+        assert set(report["flushing"]) <= {"rsqrt"}, report
         assert report["spilled"] <= SPILLS.get(report["cell"], 0), report
         assert not (report["float64"] or report["atomics"]), report
         assert report["registers"] * report["threads"] * report["resident"] <= 65536, report
@@ -63,41 +69,54 @@ def test_sm_90_across_the_grid(operation, turn):
             assert report["stores"] == [128] * (report["kernel"] in ("forward", "backward")), report
 
 
-@pytest.mark.parametrize("family", ["channels", "gated", "adaptive"])
-def test_sm_90_on_the_variants_cells(family):
-    shapes = [
-        (n, *s[1:]) for n, each in OPERATIONS.items() if each.family == family for s in each.shapes
-    ]
-    dtypes = cycle(["bfloat16", "float32"])
-    cells = [f"{name}:{next(dtypes)}:{width}:{span}" for name, width, span in shapes]
+VARIANTS = [
+    f"{name}:{dtype}:{width}:{span}"
+    for name, each in OPERATIONS.items()
+    for (_, width, span), dtype in zip(each.shapes, cycle(["bfloat16", "float32"]))
+]
+
+
+@pytest.mark.parametrize("cells", every(3, VARIANTS))
+def test_sm_90_on_the_variants_cells(cells):
     for report in compile_for("sm_90", cells):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
-        if family != "channels":  # whose positions need not be a multiple of a vector
+        if "channels" not in report["cell"]:  # whose positions need not be a multiple of a vector
             assert report["loads"] == [128], report
 
 
-@pytest.mark.parametrize(
-    "target", ["sm_80", pytest.param("sm_86", marks=pytest.mark.slow), "sm_100", "gfx942"]
-)
+REGIMES = [
+    "layer_norm:bfloat16:16",
+    "dropout:float16:833",
+    "add_layer_norm:bfloat16:4096",
+    "add_rms_norm:float32:8192",
+    "rms_norm:float32:16384",
+    "layer_norm:float16:32768",
+    "dropout:bfloat16:300001",
+    "channels:float16:192:784",
+    "gate_first:float32:4096",
+]
+
+
+@SLOW
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])
 def test_other_gpus_in_every_regime(target):
-    compile_for(
-        target,
-        [
-            "layer_norm:bfloat16:16",
-            "dropout:float16:833",
-            "add_layer_norm:bfloat16:4096",
-            "add_rms_norm:float32:8192",
-            "rms_norm:float32:16384",
-            "layer_norm:float16:32768",
-            "dropout:bfloat16:300001",
-            "channels:float16:192:784"
-            if target in ("sm_80", "gfx942")
-            else "gate_first:float32:4096",
-        ],
-    )
+    compile_for(target, REGIMES)
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=SLOW)], ids=["some", "all"])
+@pytest.mark.parametrize("target", DEVICES)
+def test_mixed_types_and_every_option_fit(target, whole):
+    """By default a GPU gets one of the first two calls, which need a smaller tile, and another."""
+    turn = list(DEVICES).index(target)
+    chosen = range(len(HUNGRY)) if whole else (min(turn, 1), 2 + turn * 3 // 2)
+    cells = [f"hungry:{index}" for index in chosen]
+    reports = reports_for(target, cells)
+    assert [report["cell"] for report in reports if report["kernel"] == "backward"] == cells
+    for report in reports:
+        assert report["binary"] > 0 and report["shared"] <= SHARED_MEMORY[target], report
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
 def test_activations(target):
     cells = ["gelu:bfloat16:3072", "gelu_tanh:float32:40", "relu:float16:833", "identity:float32:8"]
     reports = reports_for(target, cells)
@@ -117,12 +136,13 @@ def test_the_width_sharded_phases():
     assert not any(report["spilled"] or report["float64"] for report in reports)
 
 
-def test_the_table_of_cases_compiles():
+GROUPS = ("widths", "strides", "mixed", "options", "gradients", "adaptive", "save_output")
+TABLE = [str(index) for index, case in enumerate(CASES) if case.group in GROUPS and all(case.shape)]
+
+
+@pytest.mark.parametrize("cells", every(4, TABLE[::5]))
+def test_the_table_of_cases_compiles(cells):
     """The interpreter accepts code that the compiler does not."""
-    groups = ("widths", "strides", "mixed", "options", "gradients", "adaptive", "save_output")
-    cells = [
-        str(index) for index, case in enumerate(CASES) if case.group in groups and all(case.shape)
-    ][::5]
     reports = reports_for("sm_90", cells)
     assert [report["cell"] for report in reports if report["kernel"] == "forward"] == cells
     assert max(report["shared"] for report in reports) <= SHARED_MEMORY["sm_90"]

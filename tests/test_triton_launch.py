@@ -17,7 +17,9 @@ from normfuse.backends.triton import launcher, tuning
 from normfuse.tools.check.cases import Case
 
 NEWEST = Path(sys.prefix, "newest-triton")  # where the Makefile puts it
-ON_NEWEST = pytest.param("newest", marks=pytest.mark.skipif(not NEWEST.exists(), reason="absent"))
+ON_NEWEST = pytest.param(
+    "newest", marks=pytest.mark.skipif(not (NEWEST / "triton").exists(), reason="absent")
+)
 releases = pytest.mark.parametrize("release", ["installed", ON_NEWEST])
 
 
@@ -33,9 +35,11 @@ def script(target, function, release="installed"):
 
 @releases
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_the_same_kernel_grid_stream_and_arguments(target, release):
-    counts = script(target, "compare", release)
-    assert counts["direct"] == counts["launches"] > 8000 and counts["kernels"] > 2000
+@pytest.mark.parametrize("part", ["some", pytest.param("all", marks=pytest.mark.slow)])
+def test_the_same_kernel_grid_stream_and_arguments(part, target, release):
+    counts = script(target, f"compare_{part}", release)
+    least = 8000 if part == "all" else 1000
+    assert counts["direct"] == counts["launches"] > least and counts["kernels"] > least / 4
 
 
 @releases

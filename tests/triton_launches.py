@@ -1,6 +1,6 @@
 """Holds each bound launch against Triton's own route, on the stand-in driver. Prints JSON.
 
-    python tests/triton_launches.py sm_90 compare
+    python tests/triton_launches.py sm_90 compare_all
 
 Triton's binder, specialisation, cache and loader are the real ones. Its compiler is not, unless
 "compiled" is given: the table's thousands of variants would take hours.
@@ -92,7 +92,7 @@ def run_case(case, change=lambda name, tensor: tensor):
         torch.autograd.backward(*zip(*used, strict=True))
 
 
-def compare(cases=CASES):
+def compare(cases, more=True):
     """Each call as it is, with other rows, and then with one tensor after another out of line."""
     with normfuse.use_backend("triton"):
         for index, case in enumerate(cases):
@@ -108,7 +108,7 @@ def compare(cases=CASES):
                     change = LAYOUTS[layout]
                     run_case(case, lambda n, t: change(t) if n == moved and t.ndim else t)  # noqa: B023
             run_case(case)
-        if cases is CASES:
+        if more:
             for layout in LAYOUTS.values():
                 x, bias = (layout(torch.ones(shape)).requires_grad_() for shape in ((5, 96), (96,)))
                 activate(x, bias, "gelu", 0.1).backward(layout(torch.ones(5, 96)))
@@ -120,8 +120,16 @@ def compare(cases=CASES):
     return counts
 
 
+def compare_all():
+    return compare(CASES)
+
+
+def compare_some():
+    return compare(CASES[list(DEVICES).index(sys.argv[1]) :: 7])
+
+
 def compiled():
-    return compare([Case("", "rms_norm", (5, 64), frozen=("input", "weight"))])
+    return compare([Case("", "rms_norm", (5, 64), frozen=("input", "weight"))], more=False)
 
 
 def other_routes():

@@ -96,8 +96,11 @@ class BoundCall(Call):
 
     # ---- Before the kernel
 
-    def _prepares(self) -> bool:
-        return self._arranges or self._fits is not None
+    def _prepares(self) -> str:
+        """Operands that only need checking, and pass, are spared the call of `prepare`."""
+        if self._arranges or self._drops or self._fits is None:
+            return str(self._arranges or self._drops)
+        return f"not fits({listed(self.operation.names())})"
 
     def prepare(self, operands: Operands, out: Tensor | None, seed: Tensor | None) -> Any:
         if out is not None:
@@ -116,11 +119,17 @@ class BoundCall(Call):
         """Whether the operands are dense, on the device, and of the right shapes."""
         operation = self.operation
         shapes = {"element": "shape", "column": "columns", "sample": "shape_of('sample', shape)"}
-        tests = ["columns_of(shape := input.shape) == columns", "input.layout is strided"]
+        tests = ["columns_of(shape := input.shape) == columns"]
+        if not self._folded:
+            tests = [f"(shape := input.shape)[-1] == {operation.width}"]
         for name, per, _, broadcasts in operation.OPERANDS[1:]:
             if operation.dtype(name):
                 tests += [] if broadcasts else [f"{name}.shape == {shapes[per]}"]
-                tests += [f"{name}.device == device and {name}.layout is strided"]
+                tests += [f"{name}.device == device"]
+        if self._drops:  # a sparse tensor raises later in any case
+            tests += [
+                f"{name}.layout is strided" for name in filter(operation.dtype, operation.names())
+            ]
         scope = {name: getattr(operation, name) for name in ("columns", "columns_of", "shape_of")}
         scope |= {"device": self.device, "strided": torch.strided}
         return define(f"def fits({listed(operation.names())}): return {' and '.join(tests)}", scope)
@@ -215,7 +224,7 @@ class BoundCall(Call):
 
     def _scope(self) -> dict[str, Any]:
         scope = {"call": self, "operation": self.operation, "contiguous_like": _contiguous_like}
-        scope |= {"writable": destination.writable}
+        scope |= {"writable": destination.writable, "fits": self._fits}
         return scope | {"empty_like": empty_like, "get_num_threads": torch.get_num_threads}
 
     def _launcher(self, direction: str, names: Sequence[str]) -> Launcher:

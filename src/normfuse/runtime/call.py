@@ -81,8 +81,9 @@ class Call:
         operands, results = listed(self.operation.names()), listed(self.operation.results(train))
         return f"{results} = call.forward({train}, seed, {operands})", {}
 
-    def _prepares(self) -> bool:
-        return self.operation.arranges or self.operation.dropout_p > 0
+    def _prepares(self) -> str:
+        """An expression for whether `prepare` has anything to do."""
+        return str(self.operation.arranges or self.operation.dropout_p > 0)
 
     def prepare(self, operands: Operands, out: Tensor | None, seed: Tensor | None) -> Any:
         operands = self.operation.arrange(operands)

@@ -55,7 +55,10 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the tensors may share a byte. Interleaved slices, such as q and k of qkv, do not."""
     if a.numel() == 0 or b.numel() == 0:
         return False
-    return _collide(b.data_ptr() - a.data_ptr(), _by_step(a), _by_step(b))
+    offset = b.data_ptr() - a.data_ptr()
+    if a.is_contiguous() and b.is_contiguous():
+        return -b.nbytes < offset < a.nbytes
+    return _collide(offset, _by_step(a), _by_step(b))
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:

@@ -47,10 +47,11 @@ def bind(operation: Operation, direction: str, names: Names, gpu: Gpu, device: A
 
 def _forward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
     kernel = Launcher(forward.forward, names, _settings(operation), tile, gpu)
-    extent, height = _extent(operation), tile.rows
+    extent, height, width = _extent(operation), tile.rows, operation.width
+    batched = operation.layout != "rows"
 
     def launch(tensors: Sequence[Any]) -> None:
-        samples, rows = extent(tensors[0])
+        samples, rows = extent(tensors[0]) if batched else (1, tensors[0].numel() // width)
         if samples and rows:
             kernel((-(-rows // height) * samples, 1), tensors, rows, samples)
 

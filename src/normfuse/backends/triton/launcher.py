@@ -68,13 +68,14 @@ class Launcher:
         self._taken = [(i, name) for i, name in enumerate(names) if f"{name}_ptr" in parameters]
         self._places = [index for index, _ in self._taken]
         self._strides = [name for name in parameters if name.endswith("_stride")]
-        self._contiguous = (*[None] * len(self._strides), self._unit)
+        self._where = gpu.driver, gpu.ordinal, gpu.amd
 
         # A call lists its tensors, counts, strides and unit, and then these.
         given = [*(f"{name}_ptr" for name in names), "rows", "samples", *self._strides, "UNIT"]
         fixed = [name for name in parameters if name not in given]
         values = {**settings, "rows": tile.rows, "block": tile.block, "stages": tile.stages}
         self._fixed = tuple(None if n.endswith("_ptr") else values[n.lower()] for n in fixed)
+        self._contiguous = (*[None] * len(self._strides), self._unit, *self._fixed)
         self._in_order = operator.itemgetter(*map([*given, *fixed].index, parameters))
 
         # Left to the compiler, fused multiply-adds would fall differently in each variant, and a
@@ -89,16 +90,15 @@ class Launcher:
         self, grid: tuple[int, int], tensors: Sequence[Any], rows: int, samples: int
     ) -> None:
         key: Hashable = None
-        strides: tuple[Any, ...] = self._contiguous
+        rest, (driver, device, amd) = self._contiguous, self._where
         for index in self._places:
             tensor = tensors[index]
             address = tensor.data_ptr()
-            if address % _ALIGNMENT or not address or not tensor.is_contiguous() or self._gpu.amd:
-                tensors, strides, key = self._examine(tensors)
+            if address % _ALIGNMENT or not address or not tensor.is_contiguous() or amd:
+                tensors, rest, key = self._examine(tensors)
                 break
-        arguments = self._in_order((*tensors, rows, samples, *strides, *self._fixed))
+        arguments = self._in_order((*tensors, rows, samples, *rest))
 
-        driver, device = self._gpu.driver, self._gpu.ordinal
         if driver is None:  # the interpreter
             self.kernel[grid](*arguments, **self.options)
             return
@@ -117,7 +117,7 @@ class Launcher:
                 driver.set_current_device(previous)
 
     def _examine(self, given: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...], Hashable]:
-        """Tensors that the kernel can read, their strides and unit, and the variant's key."""
+        """Tensors that the kernel can read, the arguments after the counts, and their key."""
         tensors, traits = list(given), []
         steps: dict[str, int] = {}
         for index, name in self._taken:
@@ -139,7 +139,7 @@ class Launcher:
         unit = math.gcd(self._unit, *steps.values())
         strides = [steps[name] // unit if name in steps else None for name in self._strides]
         types = [None if stride is None else stride > _LARGEST_INT32 for stride in strides]
-        return tensors, (*strides, unit), (*traits, *types, unit)
+        return tensors, (*strides, unit, *self._fixed), (*traits, *types, unit)
 
     def _compile(self, key: Hashable, arguments: Sequence[Any]) -> _Compiled:
         if key not in self._failures:
