@@ -163,6 +163,7 @@ class ChannelKernel {
         mean_g, mean_gn,
         [&](Index channel, Index at, auto extent, Pack& total, Pack& dot) NORMFUSE_LAMBDA {
           S::prefetch(row_of(dys, channel + kRun), at);
+          S::prefetch(row_of(input, channel + kRun), at);
           const Pack g = S::load(row_of(dys, channel), at, extent) * value_of(weight, channel, 1);
           if (center) total = total + g;
           dot = fma(g, block.normalized(S::load(row_of(input, channel), at, extent), at), dot);

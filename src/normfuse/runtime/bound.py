@@ -9,6 +9,7 @@ from torch import Tensor, empty_like, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import backends
+from normfuse.ops import dropout
 from normfuse.ops.declaration import Launcher, Operands, Operation
 from normfuse.runtime import out as destination
 from normfuse.runtime.call import Call
@@ -113,7 +114,7 @@ class BoundCall(Call):
             )
         if out is not None and (out.shape != operands[0].shape or out.device != self.device):
             raise ValueError("normfuse: expected out to have the result's shape and device")
-        return operands, self._seed(operands, seed) if self._drops else seed
+        return operands, dropout.draw_seed(self.device) if self._drops and seed is None else seed
 
     def _checker(self) -> Callable[..., bool]:
         """Whether the operands are dense, on the device, and of the right shapes."""
@@ -125,7 +126,7 @@ class BoundCall(Call):
         for name, per, _, broadcasts in operation.OPERANDS[1:]:
             if operation.dtype(name):
                 tests += [] if broadcasts else [f"{name}.shape == {shapes[per]}"]
-                tests += [f"{name}.device == device"]
+                tests += [f"{name}.is_cpu" if self.backend == "cpu" else f"{name}.device == device"]
         if self._drops:  # a sparse tensor raises later in any case
             tests += [
                 f"{name}.layout is strided" for name in filter(operation.dtype, operation.names())

@@ -86,12 +86,9 @@ class Call:
         return str(self.operation.arranges or self.operation.dropout_p > 0)
 
     def prepare(self, operands: Operands, out: Tensor | None, seed: Tensor | None) -> Any:
-        operands = self.operation.arrange(operands)
-        return operands, self._seed(operands, seed)
-
-    def _seed(self, operands: Operands, given: Tensor | None) -> Tensor | None:
-        draws = given is None and self.operation.dropout_p > 0
-        return dropout.draw_seed(operands[0].device) if draws else given
+        if seed is None and self.operation.dropout_p > 0:
+            seed = dropout.draw_seed(operands[0].device)
+        return self.operation.arrange(operands), seed
 
     def for_training(self, operands: Operands, out: Tensor | None) -> tuple["Call", Operands]:
         """A call and operands whose saved tensors will serve backward."""
