@@ -2,31 +2,37 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 # A wheel to test in place of the checkout.
 WHEEL ?=
+# For `make gpu`: its seconds, and any choice of stages.
+BUDGET ?= 300
+STAGES ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/torch-$(TORCH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test gpu dist sanitize emulate
+.PHONY: demo test types tests dependencies package gpu dist sanitize emulate
 
 demo: $(READY)
 	$(BIN)/normfuse info
 	$(BIN)/normfuse bench --quick --output results/demo.json
 	$(BIN)/python examples/transformer.py
 
-test: $(READY)
+test: $(READY) $(VENV)/newest-triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
+	$(MAKE) -j2 types tests
+
+types: $(READY)
 	$(BIN)/mypy
+
+tests: $(READY)
 	$(PYTEST)
 
 # Installs and builds nothing: $(PYTHON) must have what docs/gpu.md lists.
 gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 16 -m gpu --junit-xml results/gpu-tests.xml
-	$(PYTHON) -m normfuse bench --device cuda --output results/cuda.json
+	$(PYTHON) -m normfuse.tools.gpu --budget $(BUDGET) $(STAGES)
 
 dist: $(READY)
 	$(BIN)/python -m build
@@ -62,10 +68,26 @@ build/%/host: tests/emulator_host.cpp | $(READY)
 		-Wl,-rpath,$(abspath $(FFI))/lib
 
 # torch's GPU builds bring their own Triton. Beside a CPU build, the tests get the oldest supported.
+# The library builds while the tools download, and Python compiles only the modules that get used.
+unexport PYTHONDONTWRITEBYTECODE
+# What pyproject.toml asks for, with its extras.
+NEEDED := 'apache-tvm-ffi<0.2' matplotlib rich typer 'transformers>=5' onnx onnxruntime
+INSTALL := $(BIN)/pip install -q --no-compile
 $(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),CMakeLists.txt $(wildcard csrc/*))
 	$(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/torch-*
-	$(BIN)/pip install -q torch==$(TORCH) -r requirements-dev.txt $(or $(WHEEL),-e .)[hf,bench]
-	$(BIN)/pip show -q triton || $(BIN)/pip install -q 'triton==3.6.0; sys_platform == "linux"'
-	$(if $(WHEEL),$(BIN)/pip install -q --force-reinstall --no-deps $(WHEEL))
+	$(MAKE) -j2 dependencies package
+	$(BIN)/pip check
 	touch $@
+
+dependencies:
+	$(INSTALL) torch==$(TORCH) -r requirements-dev.txt $(NEEDED)
+	$(BIN)/pip show -q triton || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+
+package:
+	$(INSTALL) --force-reinstall --no-deps $(or $(WHEEL),-e .)
+
+# The bound launch is compared with the newest supported Triton's own route too.
+$(VENV)/newest-triton: | $(READY)
+	mkdir -p $@
+	$(INSTALL) --no-deps --target $@ 'triton==3.9.0; sys_platform == "linux"'
