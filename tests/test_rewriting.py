@@ -184,6 +184,12 @@ def test_a_sum_that_is_used_again_is_fused_where_the_norm_is_sure_to_follow(norm
     assert sums == [True] and calls["forward"] == 2
 
 
+@pytest.mark.parametrize(("norm_first", "expected"), [(False, [False, False]), (True, [True])])
+def test_torchs_layer_fuses_each_sum_that_a_norm_follows(norm_first, expected, x, sums):
+    assert_alike(*pair(nn.TransformerEncoderLayer(16, 2, 32, 1e-12, norm_first=norm_first)), x)
+    assert sums == expected
+
+
 def test_a_sum_that_leaves_the_forward_has_its_whole_gradient(x, sums):
     def forward(self, x):
         h = x + x.sin()

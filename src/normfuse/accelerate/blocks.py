@@ -26,7 +26,7 @@ def rewritten(module: nn.Module) -> Any:
 def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if args else kwargs.get("hidden_states")
     # Norms are fused at any size, so they need their protection at any size.
-    if limits.is_small(module, x) and in_place.KIND not in swap.kinds_of(module):
+    if limits.is_small(module, x) and in_place.KIND not in module.__dict__[swap.MARK]:
         return NotImplemented
     function = rewritten(module)
     return NotImplemented if function is None else function(module, *args, **kwargs)

@@ -10,6 +10,9 @@ from normfuse.accelerate.rules import registry
 from normfuse.accelerate.swap import Finding, Place
 
 
+_OWN_KINDS = {"attention", "unpad"}
+
+
 def uses_registry(module: nn.Module) -> bool:
     forward = inspect.unwrap(swap.original_class(module).forward)
     return registry.NAME in getattr(getattr(forward, "__code__", None), "co_names", ())
@@ -60,12 +63,12 @@ def _attention(module: nn.Module) -> Finding | None:
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    kinds = swap.kinds_of(module)
-    drops = "attention" in kinds and (module.training or swap.is_verified(module))
+    kinds = module.__dict__[swap.MARK]
+    drops = "attention" in kinds and (module.training or type(kinds) is swap.Verified)
     if drops or registry.KEYWORD in kwargs:
         forward = blocks.rewritten(module)
         return NotImplemented if forward is None else forward(module, *args, **kwargs)
-    if {"attention", "unpad"}.issuperset(kinds):
+    if _OWN_KINDS.issuperset(kinds):
         return NotImplemented
     return blocks.forward(module, *args, **kwargs)
 

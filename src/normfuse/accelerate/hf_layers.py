@@ -53,12 +53,14 @@ def _run(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    kinds = swap.kinds_of(layer)
+    kinds = layer.__dict__[swap.MARK]
     if ZEROS_ONLY in kinds:
         return _recorded(layer, *args, **kwargs)
-    x, mask = _arguments(args, kwargs)
     unpads = "unpad" in kinds
-    if not unpads and ("attention" not in kinds or limits.is_small(layer, x)):
+    if not unpads and "attention" not in kinds:
+        return blocks.forward(layer, *args, **kwargs)
+    x, mask = _arguments(args, kwargs)
+    if not unpads and limits.is_small(layer, x):
         return blocks.forward(layer, *args, **kwargs)
 
     inside = list(layer.modules())[1:]

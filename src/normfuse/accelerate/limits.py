@@ -21,7 +21,11 @@ def fewest(block: nn.Module) -> int:
 
 def is_small(block: nn.Module, x: object) -> bool:
     """Whether x is a floating-point tensor that is too small to fuse the block for."""
-    return type(x) is Tensor and x.numel() < fewest(block) and x.is_floating_point()
+    # `fewest`, written out: in decoding every call here runs from cold caches.
+    limit = _FEWEST_IN_TRAINING if block.training else _FEWEST_IN_EVAL
+    if type(x) is not Tensor or x.numel() >= limit:
+        return False
+    return x.is_floating_point() and type(block.__dict__.get(swap.MARK)) is not swap.Verified
 
 
 def activation_pays(

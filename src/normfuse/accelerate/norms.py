@@ -59,7 +59,8 @@ def _examine_torch(module: nn.Module, place: Place | None = None) -> list[Findin
 def _torch_norm(module: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or type(x) is not Tensor or (center := _torch_centers(module)) is None:
         return NotImplemented
-    weight, x = attribute(module, "weight"), overwritten.safe_to_save(x)
+    weight = attribute(module, "weight")
+    x = overwritten.safe_to_save(x)
     if center:
         return layer_norm(x, module.normalized_shape, weight, attribute(module, "bias"), module.eps)
     return rms_norm(x, module.normalized_shape, weight, module.eps)

@@ -25,4 +25,4 @@ def is_marked(tensor: Tensor) -> bool:
 
 
 def safe_to_save(tensor: Tensor) -> Tensor:
-    return tensor.clone() if is_marked(tensor) else tensor
+    return tensor.clone() if torch.is_grad_enabled() and is_marked(tensor) else tensor

@@ -75,7 +75,8 @@ class Body:
 
         self.self = parameters[0].arg
         self.locals = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-        self.flow, self.constants = flow.Flow(self.tree), dict[str, object]()
+        self.flow = flow.Flow(self.tree, function.__code__.co_cellvars)
+        self.constants: dict[str, object] = {}
         self.nodes = [
             node
             for statement in self.tree.body

@@ -2,7 +2,7 @@
 
 import ast
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 SCOPES = (
     ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda,
@@ -89,7 +89,8 @@ def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
 class Flow:
     """Liveness, for each statement of a function."""
 
-    def __init__(self, function: ast.FunctionDef) -> None:
+    def __init__(self, function: ast.FunctionDef, cells: Collection[str]) -> None:
+        """`cells` are the variables that the compiler found an inner function to use."""
         self.live_after: dict[ast.stmt, set[str]] = {}
         # The variables that may be read at any moment: by a closure, or after an exception.
         self.shared: dict[ast.stmt, set[str]] = {}
@@ -98,10 +99,11 @@ class Flow:
         self.next_in_block: dict[ast.stmt, ast.stmt] = {}
         self.guarded: set[ast.stmt] = set()  # inside a `with` or a `try`
 
-        shared: set[str] = set()
+        shared = set(cells)
         for node in (each for statement in function.body for each in ast.walk(statement)):
             if isinstance(node, SCOPES):
-                shared |= reads(node) | writes(node)
+                # In `cells`, private names are mangled.
+                shared |= {name for name in reads(node) if name.startswith("__")}
             elif isinstance(node, (ast.Global, ast.Nonlocal)):
                 shared.update(node.names)
         self._block(function.body, set(), set(), shared, [])
