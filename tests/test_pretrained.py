@@ -41,7 +41,8 @@ def test_outputs_and_gradients(name, norms, kinds, calls):
     assert kinds <= {entry.kind for entry in report(model) if entry.applied}
     result = verify(model, **inputs_for(name))
     assert result.output_error < 1e-5 and result.gradient_error < 2e-4
-    assert calls["forward"] == calls["backward"] == norms
+    # A model with dropout runs twice.
+    assert calls["forward"] == calls["backward"] == norms * (1 if "vit" in name else 2)
 
 
 @pytest.mark.parametrize(

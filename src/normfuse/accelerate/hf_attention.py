@@ -9,7 +9,6 @@ from normfuse.accelerate import blocks, swap
 from normfuse.accelerate.rules import registry
 from normfuse.accelerate.swap import Finding, Place
 
-
 _OWN_KINDS = {"attention", "unpad"}
 
 
