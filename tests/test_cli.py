@@ -211,7 +211,7 @@ def test_bad_input_gets_one_line(arguments, message):
 @pytest.mark.hub
 def test_try_on_a_pretrained_model(calls, brief):
     output = normfuse("try", "sentence-transformers/all-MiniLM-L6-v2")
-    assert "43 of 49 fused" in output and "stock peak MiB" in output
+    assert "44 of 50 fused" in output and "stock peak MiB" in output
     assert largest_difference(output) < 2e-4
     assert calls["forward"] > 0 and calls["forward"] % 13 == 0
 
