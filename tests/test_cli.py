@@ -260,7 +260,7 @@ def test_the_model_suite(tmp_path, monkeypatch, brief):
 def test_the_example(capsys, calls, brief):
     runpy.run_path(str(ROOT / "examples/transformer.py"), run_name="__main__")
     output = capsys.readouterr().out
-    assert "21 of 21 fused" in output and largest_difference(output) < 1e-5
+    assert "25 of 25 fused" in output and largest_difference(output) < 1e-5
     assert calls["forward"] >= 17
 
 
