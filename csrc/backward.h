@@ -108,7 +108,7 @@ class BackwardKernel {
     const bool fetches = call.far && dinputs.data && !dinputs.stream;  // the lines to overwrite
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
     const Rows factors = factors_of(call);
-    const Function f = gates_first ? Function::silu : call.options.function;
+    const Function f = call.options.function;
     const bool recovers = call.options.saved == Saved::y;
     float* shares = tile.shares;
     for (int r = 0, count = tile.count; r < count; ++r, shares += padded(width)) {
@@ -185,8 +185,7 @@ class BackwardKernel {
           Gated gate{};
           if constexpr (gated) {
             S::prefetch(row_of(factors, row + ahead), column);
-            gate = evaluate(gates_first ? Function::silu : options.function,
-                            S::load(row_of(factors, row), column, extent),
+            gate = evaluate(options.function, S::load(row_of(factors, row), column, extent),
                             get(shares + r * padded(width) + column));
           }
           const Pack dy = gated && !gates_first ? incoming * gate.value : incoming;

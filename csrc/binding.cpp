@@ -34,7 +34,8 @@ Options options_of(const Declaration& given) {
   options.layout = given.choice<Layout>("layout", {{"rows", Layout::rows},
                                                    {"samples", Layout::samples},
                                                    {"groups", Layout::groups},
-                                                   {"channels", Layout::channels}});
+                                                   {"channels", Layout::channels},
+                                                   {"strided", Layout::strided}});
   options.saved = given.choice<Saved>(
       "saved", {{"input", Saved::input}, {"h", Saved::h}, {"n", Saved::n}, {"y", Saved::y}});
   options.function = given.choice<Function>("function", {{"identity", Function::identity},
@@ -206,6 +207,62 @@ ffi::Function activation(Declaration& given) {
       });
 }
 
+template <bool backward>
+ffi::Function glu(Declaration& given) {
+  const Options options = options_of(given);
+  const Slot gate = given.required("gate"), up = given.required("up");
+  const Slot y = backward ? Slot{} : given.required("y");
+  const Slot dy = backward ? given.required("dy") : Slot{};
+  const Slot dgate = backward ? given.slot("dgate") : Slot{};
+  const Slot dup = backward ? given.slot("dup") : Slot{};
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Extent extent = gate.of(args).extent(options);
+        const auto rows = [&](Slot slot) { return slot.of(args).rows(extent, options); };
+        Glu call{options, extent.rows, rows(gate),  rows(up),
+                 rows(y), rows(dy),    rows(dgate), rows(dup)};
+        run(kernels, call, threads);
+      });
+}
+
+template <bool backward>
+ffi::Function rotary(Declaration& given) {
+  Rotary bare{};
+  const Options options = bare.options = options_of(given);
+  bare.rotated = given.option<Index>("rotated", 0);
+  bare.interleaved = given.option("interleaved", false);
+  bare.normalizes = given.option("normalizes", false);
+  require(bare.rotated % 2 == 0 && 0 <= bare.rotated && bare.rotated <= options.width, "rotated",
+          "be even and within a row");
+  const auto needed = [&](bool is, const char* name) { return is ? given.required(name) : Slot{}; };
+  const auto taken = [&](bool is, const char* name) { return is ? given.slot(name) : Slot{}; };
+  const Slot input = needed(!backward || bare.normalizes, "input");
+  const Slot cos = given.required("cos"), sin = given.required("sin");
+  const Slot weight = taken(bare.normalizes, "weight");
+  const Slot bias = taken(bare.normalizes && options.center, "bias");
+  const Slot y = needed(!backward, "y"), dy = needed(backward, "dy");
+  const Slot dinput = bare.normalizes ? taken(backward, "dinput") : needed(backward, "dinput");
+  const Slot dweight = taken(backward && bare.normalizes, "dweight");
+  const Slot dbias = taken(backward && bare.normalizes && options.center, "dbias");
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Operand first = (backward ? dy : input).of(args);
+        const auto rows = [&](Slot slot) {
+          return slot.of(args).strided(first, options.width, options.storage);
+        };
+        Rotary call = bare;
+        first.sizes(call.sizes);
+        call.input = rows(input), call.y = rows(y), call.dy = rows(dy), call.dinput = rows(dinput);
+        call.cos = cos.of(args).strided(first, call.rotated, options.storage, true);
+        call.sin = sin.of(args).strided(first, call.rotated, options.storage, true);
+        call.weight = weight.of(args).columns({}, options);
+        call.bias = bias.of(args).columns({}, options);
+        call.dweight = dweight.of(args).columns({}, options, true);
+        call.dbias = dbias.of(args).columns({}, options, true);
+        run(kernels, call, threads);
+      });
+}
+
 ffi::String instruction_set_names() {
   std::string names;
   for (const InstructionSet& set : instruction_sets()) names += std::string(set.name) + " ";
@@ -228,6 +285,10 @@ NORMFUSE_EXPORT(bind_norm_backward, norm_backward)
 NORMFUSE_EXPORT(bind_norm_recoverable, norm_recoverable)
 NORMFUSE_EXPORT(bind_activation_forward, activation<false>)
 NORMFUSE_EXPORT(bind_activation_backward, activation<true>)
+NORMFUSE_EXPORT(bind_glu_forward, glu<false>)
+NORMFUSE_EXPORT(bind_glu_backward, glu<true>)
+NORMFUSE_EXPORT(bind_rotary_forward, rotary<false>)
+NORMFUSE_EXPORT(bind_rotary_backward, rotary<true>)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

@@ -22,7 +22,7 @@ enum class Phase { whole, measure, apply };
 enum Plane { kRstd, kShift, kOffset, kMeanG, kMeanGN, kPlanes };
 
 // These three are explained in normfuse/ops/declaration.py and norm.py.
-enum class Layout { rows, samples, groups, channels };
+enum class Layout { rows, samples, groups, channels, strided };
 enum class Saved { input, h, n, y };
 enum class Function { identity, relu, gelu, gelu_tanh, silu, sigmoid, one_plus };
 
@@ -100,6 +100,38 @@ struct Activation {
   const std::uint32_t* seed;
 };
 
+// Either direction of a gated linear unit.
+struct Glu {
+  Options options;
+  Index rows;
+  Rows gate, up, y, dy, dgate, dup;
+};
+
+// A tensor with dense rows and three leading dimensions. One that broadcasts has strides of zero.
+struct Strided {
+  char* data;
+  Index strides[3];  // in bytes
+  Type type;
+};
+
+// Some of a row's columns, and their place in a prepared row, where each segment is padded.
+struct Segment {
+  Index start, count, place;
+};
+constexpr int kSegments = 3;
+
+// Either direction of a rotary embedding, which may have a norm before it.
+struct Rotary {
+  Options options;
+  Index rotated;  // columns
+  bool interleaved, normalizes;
+  Index sizes[3];
+  Strided input, cos, sin, y, dy, dinput;
+  Columns weight, bias, dweight, dbias;
+  Segment segments[kSegments + 1];  // the last one's place is a prepared row's length
+  const float *gain, *origin;       // the weight and the bias, prepared
+};
+
 // One instruction set's code for one storage type. Each function runs on the calling thread.
 struct Kernels {
   void (*prepare)(const Columns& parameter, float offset, Index width, float* prepared);
@@ -121,6 +153,9 @@ struct Kernels {
                             float* partials);
   // Rows of an activation, whose buffers hold one padded row.
   void (*activate)(const Activation&, Index begin, Index end, float* scratch, float* partials);
+  void (*glu)(const Glu&, Index begin, Index end);
+  // Backward with a norm has 2 + kMostTileRows prepared rows of scratch, and any partials have two.
+  void (*rotary)(const Rotary&, Index begin, Index end, float* scratch, float* partials);
   // Adds up columns [begin, end) of `groups` partials, `stride` floats apart, into a gradient.
   // Any `slopes` multiply it.
   void (*finish)(const Columns& gradient, const float* partials, Index stride, Index groups,

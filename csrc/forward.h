@@ -7,7 +7,7 @@
 //   n = (c - offset) * rstd
 //   y = n * (weight + weight_offset) + bias
 //
-// With gate_first, h = input * silu(gate). Any other gate gives y = n * weight * f(gate), and a
+// With gate_first, h = input * f(gate). Any other gate gives y = n * weight * f(gate), and a
 // scale gives y = n * f(scale) + shift.
 //
 // One pass reads a tile of rows from memory and measures them with shift = 0; a second, from the
@@ -103,7 +103,7 @@ class ForwardKernel {
             h = fma(both(options.alpha), S::load(residual, column, extent), h);
             if (returns_sum) h = S::store(sum, column, extent, h);
           }
-          if (gates_first) h = h * factor_of(Function::silu, S::load(gate, column, extent));
+          if (gates_first) h = h * factor_of(options.function, S::load(gate, column, extent));
           if (add || gates_first) put(scratch + column, h);
           accumulate(h, total, energy);
         };

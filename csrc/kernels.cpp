@@ -3,6 +3,7 @@
 #include "backward.h"
 #include "channels.h"
 #include "forward.h"
+#include "layer_kernels.h"
 
 namespace normfuse::NORMFUSE_ISA {
 namespace {
@@ -78,7 +79,8 @@ constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullpt
 template <Type storage, class S = Storage<storage>>
 constexpr Kernels kernels_for{S::prepare,           sigmoid,        recoverable<S>,
                               forward<S>,           backward<S>,    forward_channels<S>,
-                              backward_channels<S>, activations<S>, finish<S>};
+                              backward_channels<S>, activations<S>, glu<storage>,
+                              rotary<storage>,      finish<S>};
 
 }  // namespace
 

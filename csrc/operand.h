@@ -82,6 +82,32 @@ class Operand {
     return {data(), stride * size(), type(), false, each ? tensor_->strides[0] * size() : 0};
   }
 
+  // Its leading dimensions, as three.
+  void sizes(Index* sizes) const {
+    check(tensor_ && tensor_->ndim <= 4, "have at most four dimensions");
+    for (int dim = 0; dim < 3; ++dim) {
+      const int own = tensor_->ndim - 4 + dim;
+      sizes[dim] = own < 0 ? 1 : tensor_->shape[own];
+    }
+  }
+
+  // Rows of `width` columns, with `like`'s leading dimensions or ones that broadcast to them.
+  Strided strided(const Operand& like, Index width, Type storage, bool broadcasts = false) const {
+    if (!tensor_) return {};
+    check(storage == Type::mixed || storage == type(), "have the planned dtype");
+    const int lacking = like.tensor_->ndim - tensor_->ndim;
+    bool fits = last(tensor_->shape) == width && (lacking == 0 || (broadcasts && lacking > 0));
+    Strided result{data(), {}, type()};
+    for (int dim = 0; fits && dim < tensor_->ndim - 1; ++dim) {
+      const Index count = tensor_->shape[dim];
+      fits = count == like.tensor_->shape[dim + lacking] || (broadcasts && count == 1);
+      if (count > 1) result.strides[dim + 4 - tensor_->ndim] = tensor_->strides[dim] * size();
+    }
+    check(fits, "have the input's shape");
+    check(last(tensor_->strides) == 1 || width <= 1 || elements_ == 0, "have dense rows");
+    return result;
+  }
+
   // Exactly `count` contiguous 32-bit values.
   template <class T>
   T* array(Index count, DLDataTypeCode code) const {

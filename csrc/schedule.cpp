@@ -65,13 +65,6 @@ const float* prepare_weight(const Kernels& kernels, Call& call, Scratch& scratch
   return nullptr;
 }
 
-// Each group of rows has its own partial sums. Groups depend on the shape alone, so the parameters'
-// gradients do not depend on the threads. One costs about as much as a row.
-Index groups_for(Index rows, Index width) {
-  const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
-  return std::min(ceil_div(rows, fewest), kMostGroups);
-}
-
 // Adds up the groups' partials, each of which has one padded row for each of `count` gradients.
 void finish(const Kernels& kernels, const Columns* gradients, int count, const float* partials,
             Index groups, Index width, int threads, const float* weight_slopes = nullptr) {
@@ -228,6 +221,11 @@ void run_channels(const Kernels& kernels, Backward call, int threads) {
 }
 
 }  // namespace
+
+Index groups_for(Index rows, Index width) {
+  const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
+  return std::min(ceil_div(rows, fewest), kMostGroups);
+}
 
 bool threaded() {
 #if defined(_OPENMP)

@@ -36,7 +36,7 @@ def ratios(cell, packages):
     """This build's time over the other's, forward and in training."""
     case = cell.case()
     arguments, grads = case.build(CPU)
-    leaves = [value for value in arguments.values() if torch.is_tensor(value)]
+    leaves = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
     grads = [grad for grad in grads if grad is not None]
     forwards = {
         package.__name__: functools.partial(getattr(package, case.function), **arguments)
@@ -58,6 +58,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
         packages, families = (normfuse, renamed(Path(sys.argv[1]), Path(place))), defaultdict(list)
         for cell in grids.grid(CPU, sys.argv[2:]):
+            if not hasattr(packages[1], grids.OPERATIONS[cell.operation].function):
+                continue
             found = list(ratios(cell, packages))
             family = grids.OPERATIONS[cell.operation].family or "plain and add"
             for group in ("all", "one row" if cell.rows == 1 else family):

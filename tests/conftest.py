@@ -101,7 +101,7 @@ def fresh_backends():
 
 @contextmanager
 def counting():
-    """How often the norm's forward and backward kernels ran, and the activation's."""
+    """How often the norm's forward and backward kernels ran, and each other kind of kernel."""
     counts = Counter()
 
     def counted(bind):

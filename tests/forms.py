@@ -4,7 +4,7 @@ import torch
 
 import normfuse
 from normfuse.runtime.activation import activate
-from normfuse.tools.check.cases import Case
+from normfuse.tools.check.cases import TABLES, Case
 
 SHAPE = (3, 5, 24)
 DROPS = {"dropout_p": 0.3}
@@ -15,7 +15,7 @@ def of_case(case):
 
     def build(device):
         arguments, _ = case.build(torch.device(device))
-        names = [name for name, value in arguments.items() if torch.is_tensor(value)]
+        names = [name for name, value in arguments.items() if getattr(value, "requires_grad", 0)]
         options = {name: value for name, value in arguments.items() if name not in names}
         function = getattr(normfuse, case.function)
 
@@ -52,6 +52,9 @@ CASES = {
     "shared": Case(
         "", "adaptive_layer_norm", SHAPE, options={"sigmoid": True}, residual_shape=(5, 24)
     ),
+    "glu": Case("", "glu", SHAPE, layout="sliced"),
+    "rotary": Case("", "rotary", SHAPE, residual_shape=(5, 16), layout="heads", frozen=TABLES),
+    "rotary norm": Case("", "rotary_layer_norm", SHAPE, residual_shape=(5, 24), frozen=TABLES),
 }
 FORMS = {name: of_case(case) for name, case in CASES.items()} | {"activation": activation}
 

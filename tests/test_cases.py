@@ -17,8 +17,9 @@ from relocation import Fenced
 
 from normfuse.backends.cpu import library as cpu
 from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.ops.glu import FUNCTIONS
 from normfuse.runtime.activation import activate
-from normfuse.tools.check.cases import CASES, LAYOUTS, OPERANDS, Case
+from normfuse.tools.check.cases import CASES, LAYOUTS, OPERANDS, TABLES, Case
 from normfuse.tools.check.oracle import excess, excesses
 
 
@@ -30,6 +31,9 @@ def assert_accurate(case, target):
     wanted = set(OPERANDS[case.function]) - set(case.without) - set(case.frozen)
     assert wanted <= shares.keys()
     if target.backend != "reference":
+        if "glu" in case.function or "rotary" in case.function:
+            assert target.calls == {case.function.split("_")[0]: 1 + bool(wanted)}
+            return
         assert target.calls["forward"] == 1
         passed_on = wanted == {"shift"} and not target.calls["backward"]  # it may be dy itself
         assert passed_on or target.calls["backward"] == bool(wanted and "y" in case.loss)
@@ -96,7 +100,7 @@ def random_cases(draw):
 
 @st.composite
 def random_variants(draw):
-    function = draw(st.sampled_from(list(OPERANDS)[4:]))
+    function = draw(st.sampled_from(list(OPERANDS)[4:9]))
     names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
     leading = draw(st.lists(st.integers(1, 7), min_size=1, max_size=3))
     size, groups = draw(st.integers(8, 150)), draw(st.integers(1, 3))
@@ -123,7 +127,31 @@ def random_variants(draw):
     )
 
 
-@pytest.mark.parametrize("cases", [random_cases, random_variants], ids=["norms", "variants"])
+@st.composite
+def random_layers(draw):
+    function = draw(st.sampled_from(list(OPERANDS)[9:]))
+    names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
+    leading, width = draw(st.lists(st.integers(1, 7), max_size=3)), draw(st.integers(8, 200))
+    options, table = {"function": draw(st.sampled_from(FUNCTIONS))}, None
+    if function != "glu":
+        options, rotated = {"interleaved": draw(st.booleans())}, draw(st.integers(1, width // 2))
+        table = [draw(st.sampled_from([1, size])) for size in leading]
+        table = (*table[draw(st.integers(0, len(leading))) :], 2 * rotated)
+    return Case(
+        "random",
+        function,
+        (*leading, width),
+        draw(dtypes),
+        options,
+        draw(st.dictionaries(names, dtypes, max_size=1)),
+        without=tuple(draw(st.sets(st.sampled_from(["weight", "bias"])))),
+        frozen=(*TABLES, *draw(st.sets(names))),
+        layout=draw(st.sampled_from(list(LAYOUTS))),
+        residual_shape=table,
+    )
+
+
+@pytest.mark.parametrize("cases", [random_cases, random_variants, random_layers])
 def test_random_calls(target, cases):
     @settings(phases=[Phase.generate], max_examples=20 if target.backend == "triton" else 150)
     @given(cases())
@@ -145,7 +173,7 @@ def test_tensors_beside_an_unmapped_page(kernels, side, monkeypatch):
             assert_accurate(case, kernels)
 
         @settings(phases=[Phase.generate], max_examples=100)
-        @given(random_cases() | random_variants())
+        @given(random_cases() | random_variants() | random_layers())
         def check(case):
             assert_accurate(case, kernels)
             x = kernels.randn(*case.shape, dtype=case.dtype, grad=True)

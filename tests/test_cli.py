@@ -52,7 +52,10 @@ def test_info(fresh_backends, monkeypatch):
 def test_check_passes(calls):
     output = normfuse("check", "--device", "cpu")
     assert output.count(" ok") == len({case.group for case in CASES})
-    assert calls["forward"] == len(CASES)
+    assert calls["forward"] == sum(
+        case.function.split("_")[0] not in ("glu", "rotary") for case in CASES
+    )
+    assert calls["glu"] > 30 and calls["rotary"] > 60
 
 
 def test_check_reports_a_wrong_kernel(monkeypatch):
@@ -139,7 +142,11 @@ def test_bench_times_no_wrong_result(monkeypatch):
 def test_each_variants_peer_agrees(operation):
     assert not worker.prepare(
         grids.Cell(
-            operation, "float32", 8, 32, 4 * ("gate_a" not in operation and "sig" not in operation)
+            operation,
+            "float32",
+            8,
+            32,
+            4 * (operation not in ("gate_after", "adaptive_sigmoid", "glu")),
         ),
         CPU,
         ["eager"],
@@ -164,9 +171,9 @@ def test_a_ratio_is_against_the_fastest_peer():
 
 
 def test_the_grids_are_whole():
-    assert len(grids.grid(CPU)) == 3 * (5 * 8 + 12)
+    assert len(grids.grid(CPU)) == 3 * (5 * 8 + 17)
     gpu = grids.grid(torch.device("cuda"))
-    assert len(gpu) == 3 * (5 * 16 + 12)
+    assert len(gpu) == 3 * (5 * 16 + 17)
     assert (
         sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in gpu if not cell.span)
         == 5 * 3 * 12

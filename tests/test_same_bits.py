@@ -121,6 +121,12 @@ OPERATIONS = {
         ),
         (0, 1),
     ),
+    "glu": (lambda x, up, w, b: normfuse.glu(x, up), (0, 1)),
+    "rotary": (lambda x, t, w, b: normfuse.rotary(x, t.detach(), t.detach().flip(-1)), (1,)),
+    "rotary norm": (
+        lambda x, t, w, b: normfuse.rotary_layer_norm(x, *[t.detach()] * 2, w, b, interleaved=True),
+        (0, 1),
+    ),
     "activation": (lambda x, _, w, b: activate(x, b, "gelu", 0.0), ()),
     **{
         f"{name}, {'sigmoid' if sigmoid else 'one plus'}": (adaptive(function, sigmoid), dims)

@@ -228,7 +228,7 @@ def test_second_derivatives_use_the_forwards_mask(native):
 @pytest.mark.parametrize("without", [(), ("weight",), ("bias",)], ids=str)
 @pytest.mark.parametrize("function", OPERANDS)
 def test_gradcheck_in_float64(function, without):
-    case = Case("", function, (3, 5), torch.float64, without=without)
+    case = Case("", function, (3, 6), torch.float64, without=without)
     arguments, _ = case.build(torch.device("cpu"))
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
 

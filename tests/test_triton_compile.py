@@ -72,6 +72,7 @@ def test_sm_90_across_the_grid(cells):
 VARIANTS = [
     f"{name}:{dtype}:{width}:{span}"
     for name, each in OPERATIONS.items()
+    if each.family not in ("glu", "rotary")
     for (_, width, span), dtype in zip(each.shapes, cycle(["bfloat16", "float32"]))
 ]
 
@@ -125,6 +126,26 @@ def test_activations(target):
         assert not (report["recompiled"] or report.get("spilled") or report.get("float64")), report
     if target == "sm_90":
         assert [(r["loads"], r["stores"]) for r in reports[:2]] == [([128], [128])] * 2
+
+
+LAYERS = [
+    str(i) for i, case in enumerate(CASES) if case.group in ("glu", "rotary") and all(case.shape)
+]
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
+@pytest.mark.parametrize("cells", every(12, LAYERS))
+def test_glu_and_rotary(target, cells):
+    reports = reports_for(target, cells)
+    assert {report["cell"] for report in reports} == set(cells)
+    for report in reports:
+        assert not (report.get("float64") or report.get("atomics")), report
+
+
+def test_glu_and_rotary_on_the_benchmarks_cells():
+    for report in reports_for("sm_90", ["glu:bfloat16:4096", "rotary_norm:bfloat16:128:16"]):
+        assert not (report["spilled"] or report["recompiled"]), report
+        assert report["kernel"] == "finish" or report["loads"] == report["stores"] == [128], report
 
 
 def test_the_width_sharded_phases():

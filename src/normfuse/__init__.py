@@ -11,8 +11,12 @@ from normfuse.functional import (
     channel_layer_norm,
     channel_rms_norm,
     gated_rms_norm,
+    glu,
     layer_norm,
     rms_norm,
+    rotary,
+    rotary_layer_norm,
+    rotary_rms_norm,
 )
 from normfuse.modules import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
 
@@ -31,10 +35,14 @@ __all__ = [
     "channel_layer_norm",
     "channel_rms_norm",
     "gated_rms_norm",
+    "glu",
     "layer_norm",
     "report",
     "restore",
     "rms_norm",
+    "rotary",
+    "rotary_layer_norm",
+    "rotary_rms_norm",
     "use_backend",
     "verify",
 ]

@@ -12,7 +12,9 @@ from normfuse.ops.adaptive import AdaptiveNorm
 from normfuse.ops.add import AddNorm
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.gated import GatedNorm
+from normfuse.ops.glu import Glu
 from normfuse.ops.plain import PlainNorm
+from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.runtime.route import ROUTES
 
 # Each `options` below is its operation's `Options`, as a plain tuple.
@@ -20,6 +22,7 @@ _LAYER, _RMS = True, False  # center
 _plain, _add, _channel, _gated, _adaptive = (
     ROUTES[kind.NAME] for kind in (PlainNorm, AddNorm, ChannelNorm, GatedNorm, AdaptiveNorm)
 )
+_glu, _rotary, _rotary_norm = (ROUTES[kind.NAME] for kind in (Glu, Rotary, RotaryNorm))
 
 
 def layer_norm(
@@ -166,6 +169,7 @@ def gated_rms_norm(
     *,
     gate_first: bool = False,
     group_size: int | None = None,
+    function: str = "silu",
 ) -> Tensor:
     """`rms_norm(input) * weight * silu(gate)` over the last dimension, in the input's dtype.
 
@@ -173,8 +177,9 @@ def gated_rms_norm(
         gate: Has the input's shape.
         gate_first: Normalise `input * silu(gate)` instead, as Mamba 2 does.
         group_size: Normalise each run of this many columns on its own.
+        function: "sigmoid" takes the place of SiLU.
     """
-    return _gated(gated_rms_norm, (group_size, eps, gate_first), input, gate, weight)
+    return _gated(gated_rms_norm, (group_size, eps, gate_first, function), input, gate, weight)
 
 
 def adaptive_layer_norm(
@@ -200,3 +205,81 @@ def adaptive_rms_norm(
 ) -> Tensor:
     """`adaptive_layer_norm` without subtracting the mean."""
     return _adaptive(adaptive_rms_norm, (_RMS, eps, sigmoid), input, scale, shift)
+
+
+def glu(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    function: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`function(gate) * up`, as in a gated MLP. The two halves of one tensor are read in place.
+
+    Args:
+        function: "silu", "gelu", "gelu_tanh" or "sigmoid".
+        out_dtype: The result's dtype. By default that of `gate * up`.
+        out: Write the result here and return it. It may be `gate` or `up`.
+    """
+    return _glu(glu, (function, out_dtype), gate, up, out)
+
+
+def rotary(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x * cos + turn(x) * sin` on the first `cos.shape[-1]` columns. The rest pass through.
+
+    `turn` maps the two halves (a, b) of those columns to (-b, a). The result has the input's order
+    of strides.
+
+    Args:
+        cos, sin: A value for each of those columns. They broadcast over the other dimensions.
+        interleaved: `turn` takes each neighbouring pair instead.
+        out_dtype: The result's dtype. By default the expression's in torch.
+        out: Write the result here and return it. It may be `input`.
+    """
+    return _rotary(rotary, (interleaved, out_dtype), input, cos, sin, out)
+
+
+def rotary_layer_norm(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    interleaved: bool = False,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`rotary` of `layer_norm` over the last dimension, which is not rounded in between."""
+    options = (interleaved, _LAYER, eps, weight_offset, round_before_weight, out_dtype)
+    return _rotary_norm(rotary_layer_norm, options, input, cos, sin, weight, bias, out)
+
+
+def rotary_rms_norm(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    interleaved: bool = False,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`rotary` of `rms_norm` over the last dimension, which is not rounded in between."""
+    options = (interleaved, _RMS, eps, weight_offset, round_before_weight, out_dtype)
+    return _rotary_norm(rotary_rms_norm, options, input, cos, sin, weight, None, out)

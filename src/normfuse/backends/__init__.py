@@ -76,7 +76,7 @@ def bind(
     Those with the input's shape must have dense rows, evenly spaced in each sample or group.
     """
     launch: Launcher = module(name).bind(operation, direction, names, device)
-    if operation.layout != "rows" or len(operation.columns) > 1:
+    if operation.folds:
         launch = _folding(operation, names, launch)
     if name == "cpu" or strict:
         return launch

@@ -6,7 +6,9 @@ from normfuse.ops.add import AddNorm
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.declaration import Operation
 from normfuse.ops.gated import GatedNorm
+from normfuse.ops.glu import Glu
 from normfuse.ops.plain import PlainNorm
+from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.ops.width_sharded import ShardedAddNorm, ShardedPlainNorm
 
 OPERATIONS: tuple[type[Operation], ...] = (
@@ -17,6 +19,9 @@ OPERATIONS: tuple[type[Operation], ...] = (
     AdaptiveNorm,
     SampleAdaptiveNorm,
     Activation,
+    Glu,
+    Rotary,
+    RotaryNorm,
     ShardedPlainNorm,
     ShardedAddNorm,
 )

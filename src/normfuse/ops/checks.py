@@ -25,16 +25,22 @@ def dtypes_of(
 ) -> tuple[torch.dtype | None, ...]:
     """Of the operands, once each is found to be a tensor that can take part."""
     dtypes: list[torch.dtype | None] = []
+    first = operation.OPERANDS[0].name
     for name, _, optional, _ in operation.OPERANDS:
         if optional and given[name] is None:
             dtypes.append(None)
         else:
-            dtypes.append(tensor(function, name, given[name], given["input"], allowed).dtype)
+            dtypes.append(tensor(function, name, given[name], given[first], allowed, first).dtype)
     return tuple(dtypes)
 
 
 def tensor(
-    function: str, name: str, value: object, input: Tensor, allowed: tuple[torch.dtype, ...]
+    function: str,
+    name: str,
+    value: object,
+    input: Tensor,
+    allowed: tuple[torch.dtype, ...],
+    first: str = "input",
 ) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{function}: {name} is {type(value).__name__}, expected a tensor")
@@ -44,14 +50,14 @@ def tensor(
         raise TypeError(f"{function}: {name} has layout {value.layout}, expected a dense tensor")
     if value.device != input.device:
         raise ValueError(
-            f"{function}: {name} is on {value.device}, expected {input.device}, where input is"
+            f"{function}: {name} is on {value.device}, expected {input.device}, where {first} is"
         )
     return value
 
 
-def last_dimension(function: str, shape: Shape) -> Shape:
+def last_dimension(function: str, shape: Shape, name: str = "input") -> Shape:
     if not shape:
-        raise ValueError(f"{function}: input has shape (), expected at least one dimension")
+        raise ValueError(f"{function}: {name} has shape (), expected at least one dimension")
     return (shape[-1],)
 
 
@@ -61,6 +67,14 @@ def parameters(operation: type[Operation], function: str, given: Named, columns:
             raise ValueError(
                 f"{function}: {name} has shape {tuple(given[name].shape)}, expected {columns}"
             )
+
+
+def spreads(table: Shape, shape: Shape) -> bool:
+    """Whether a table's rows broadcast to those of this shape."""
+    for size, full in zip(table[-2::-1], shape[-2::-1], strict=False):
+        if size != 1 and size != full:
+            return False
+    return 0 < len(table) <= len(shape)
 
 
 def out(function: str, value: object, input: Tensor, shape: Shape, dtype: torch.dtype) -> None:
@@ -79,6 +93,12 @@ def dtype(function: str, name: str, value: Any, allowed: tuple[torch.dtype, ...]
     if value is not None and value not in allowed:
         raise TypeError(f"{function}: {name} is {value!r}, expected {_one_of(allowed)}")
     return value
+
+
+def choice(function: str, name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{function}: {name} is {value!r}, expected one of {choices}")
+    return str(value)
 
 
 def number(

@@ -8,6 +8,7 @@ gradient as "d" before its tensor's name. A name says what the tensor has one va
     element    it has the input's shape
     column     it has the shape `columns`
     sample     it has the columns of each sample, and broadcasts to the input
+    table      it has rows of its own width, which broadcast to the input's rows
     row        `stats`, which has a few float32 planes with one value for each row
     call       `seed`, which is two words; and `threads`, an integer that every kernel is given
 """
@@ -35,7 +36,7 @@ class Operand(NamedTuple):
     name: str
     per: str = "element"
     optional: bool = False
-    broadcasts: bool = False  # KEY then has its shape, and it may lack leading dimensions of size 1
+    broadcasts: bool = False  # its shape is then for KEY to tell, and may lack leading dimensions
 
 
 class Gradients(NamedTuple):
@@ -47,7 +48,7 @@ class Gradients(NamedTuple):
 class Operation:
     NAME: ClassVar[str]  # of its registered operators
     KERNEL: ClassVar[str]
-    OPERANDS: ClassVar[tuple[Operand, ...]]  # the input first
+    OPERANDS: ClassVar[tuple[Operand, ...]]  # the first is "the input", whatever its name
     Options: ClassVar[Any]  # a NamedTuple of the other arguments, as the caller gives them
     # An expression for whatever `validate` decides by, besides the dtypes and the options' values.
     # It has the operands by name, options in braces, and this class as `kind`. It need not tell a
@@ -63,6 +64,7 @@ class Operation:
     #   samples    input [samples, rows, width]    parameters [samples, width]
     #   groups     input [rows, groups, width]     parameters [groups, width]
     #   channels   input [samples, width, rows]    parameters [width]
+    #   strided    input [..., width], with any strides but the last; results have their order
     layout: str = "rows"
 
     # ---- What each operation supplies
@@ -200,15 +202,20 @@ class Operation:
         return Gradients(tuple(computed), tuple([equal.get(n, n) if n else None for n in wanted]))
 
     @property
+    def folds(self) -> bool:
+        """Whether the kernels see other shapes than the operands have."""
+        return self.layout not in ("rows", "strided") or len(self.columns) > 1
+
+    @property
     def all_dtypes(self) -> list[torch.dtype]:
         every = [*self.dtypes, self.out_dtype, self.dtype("h")]
         return [dtype for dtype in every if dtype is not None]
 
     @property
     def element_dtypes(self) -> set[torch.dtype]:
-        """The types of the tensors that have the input's shape."""
+        """The types of the tensors that have a value for each element."""
         described = map(self.describe, (*self.names(), *self.results(train=True)))
-        return {dtype for per, dtype in described if dtype is not None and per == "element"}
+        return {dtype for per, dtype in described if dtype and per in ("element", "table")}
 
     @property
     def compute_dtype(self) -> torch.dtype:

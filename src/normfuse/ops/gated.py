@@ -1,4 +1,4 @@
-"""RMSNorm with a gate: y = n * weight * f(gate), or with gate_first, h = input * silu(gate)."""
+"""RMSNorm with a gate: y = n * weight * f(gate), or with gate_first, h = input * f(gate)."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class GatedNorm(Norm):
         group_size: Any
         eps: Any
         gate_first: Any
-        function: str = "silu"
+        function: Any = "silu"
         weight_offset: Any = 0.0
         round_before_weight: Any = False
         out_dtype: Any = None
@@ -53,7 +53,7 @@ class GatedNorm(Norm):
             dtypes=dtypes,
             columns=columns,
             gate_first=bool(options.gate_first),
-            function=options.function,
+            function=checks.choice(function, "function", options.function, ("silu", "sigmoid")),
             groups=groups,
             layout="rows" if whole else "groups",
             **cls.shared_fields(function, options, input, input.dtype),

@@ -22,7 +22,9 @@ def forward(operation: Operation, given: Named, results: Sequence[str]) -> list[
             value = operation.from_rows(found["normalized"].n if name == "n" else found[name])
         value = value.to(operation.dtype(name))
         # A jagged tensor keeps its order of dimensions, as in torch's own functions.
-        made.append(value if value.is_nested else value.contiguous())
+        made.append(
+            value if value.is_nested or operation.layout == "strided" else value.contiguous()
+        )
     return made
 
 

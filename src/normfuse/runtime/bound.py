@@ -9,12 +9,12 @@ from torch import Tensor, empty_like, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import backends
-from normfuse.ops import dropout
+from normfuse.ops import checks, dropout
 from normfuse.ops.declaration import Launcher, Operands, Operation
 from normfuse.runtime import out as destination
 from normfuse.runtime.call import Call
 from normfuse.runtime.private.calls import has_storage, observed
-from normfuse.runtime.strides import as_rows
+from normfuse.runtime.strides import as_dense_rows, as_rows
 from normfuse.runtime.unrolling import define, each, listed
 from normfuse.runtime.watchers import Watcher
 
@@ -35,13 +35,13 @@ def remember(key: Hashable, call: "BoundCall") -> "BoundCall":
     return call
 
 
-# `new` makes a contiguous tensor like its argument, and each result is allocated with it.
+# `new` allocates each result like its argument: contiguous, or for the strided layout in its order.
 _FORWARD = """
         new, y = empty_like, None
-        if out is not None and writable(out, {folded}):
-            new, y = contiguous_like, out
+        if out is not None and writable(out, {layout!r}, {folded}):
+            new, y = new_like, out
         if not ({contiguous}):
-            (({operands}), y), new = call.with_rows(({operands}), y), contiguous_like
+            (({operands}), y), new = call.with_rows(({operands}), y), new_like
         if y is None:
             y = {y}
         {others}
@@ -59,7 +59,7 @@ _BACKWARD = """
     def backward({given}):
         new = empty_like
         if not ({contiguous}):  # a saved-tensor hook may change any strides
-            ({given}), new = call.with_rows_for_backward(({given})), contiguous_like
+            ({given}), new = call.with_rows_for_backward(({given})), new_like
         {gradients}
         {launch}
         return {sources}
@@ -75,8 +75,8 @@ class BoundCall(Call):
         super().__init__(operation, backend, strict, Watcher.NOBODY, compiled=False)
         self.device, self._outputs = device, len(operation.outputs)
         present = [(i, o.per) for i, o in enumerate(operation.OPERANDS) if operation.dtypes[i]]
-        self._elements = [index for index, per in present if per == "element"]
-        self._folded = operation.layout != "rows" or len(operation.columns) > 1
+        self._elements = [index for index, per in present if per in ("element", "table")]
+        self._folded, self._strided = operation.folds, operation.layout == "strided"
         self._arranges, self._drops = operation.arranges, operation.dropout_p > 0
         # The CPU's library checks what it is given, but by then a seed is drawn or a shape folded.
         self._fits = self._checker() if backend != "cpu" or self._drops or self._folded else None
@@ -120,19 +120,21 @@ class BoundCall(Call):
         """Whether the operands are dense, on the device, and of the right shapes."""
         operation = self.operation
         shapes = {"element": "shape", "column": "columns", "sample": "shape_of('sample', shape)"}
-        tests = ["columns_of(shape := input.shape) == columns"]
+        input = operation.names()[0]
+        tests = [f"columns_of(shape := {input}.shape) == columns"]
         if not self._folded:
-            tests = [f"(shape := input.shape)[-1] == {operation.width}"]
+            tests = [f"(shape := {input}.shape)[-1] == {operation.width}"]
         for name, per, _, broadcasts in operation.OPERANDS[1:]:
             if operation.dtype(name):
                 tests += [] if broadcasts else [f"{name}.shape == {shapes[per]}"]
+                tests += [f"spreads({name}.shape, shape)"] if per == "table" else []
                 tests += [f"{name}.is_cpu" if self.backend == "cpu" else f"{name}.device == device"]
         if self._drops:  # a sparse tensor raises later in any case
             tests += [
                 f"{name}.layout is strided" for name in filter(operation.dtype, operation.names())
             ]
         scope = {name: getattr(operation, name) for name in ("columns", "columns_of", "shape_of")}
-        scope |= {"device": self.device, "strided": torch.strided}
+        scope |= {"spreads": checks.spreads, "device": self.device, "strided": torch.strided}
         return define(f"def fits({listed(operation.names())}): return {' and '.join(tests)}", scope)
 
     # ---- Forward
@@ -146,8 +148,9 @@ class BoundCall(Call):
         source = _FORWARD.format(
             contiguous=each("{}.is_contiguous()", elements, " and "),
             operands=listed(operation.names()),
+            layout=operation.layout,
             folded=self._folded,
-            y=self._allocation("y", "input", scope),
+            y=self._allocation("y", operation.names()[0], scope),
             others="; ".join(f"{n} = {self._allocation(n, 'y', scope)}" for n in results[1:]),
             launched=listed(launched),
         )
@@ -165,6 +168,8 @@ class BoundCall(Call):
         return operands, y
 
     def _readable(self, tensor: Tensor) -> Tensor:
+        if self._strided:
+            return as_dense_rows(tensor)
         if not self._folded:
             return as_rows(tensor)
         batched = self.operation.layout in ("samples", "groups")  # which have two strides
@@ -213,7 +218,7 @@ class BoundCall(Call):
     def with_rows_for_backward(self, tensors: Sequence[Any]) -> list[Tensor | None]:
         def readable(name: str, tensor: Tensor) -> Tensor:
             per = self.operation.describe(name)[0]
-            return self._readable(tensor) if per == "element" else tensor.contiguous()
+            return self._readable(tensor) if per in ("element", "table") else tensor.contiguous()
 
         pairs = zip(self._backward_names(), tensors, strict=True)
         return [None if tensor is None else readable(name, tensor) for name, tensor in pairs]
@@ -224,7 +229,11 @@ class BoundCall(Call):
     # ---- Both
 
     def _scope(self) -> dict[str, Any]:
-        scope = {"call": self, "operation": self.operation, "contiguous_like": _contiguous_like}
+        scope = {
+            "call": self,
+            "operation": self.operation,
+            "new_like": empty_like if self._strided else _contiguous_like,
+        }
         scope |= {"writable": destination.writable, "fits": self._fits}
         return scope | {"empty_like": empty_like, "get_num_threads": torch.get_num_threads}
 

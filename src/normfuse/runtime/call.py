@@ -155,11 +155,16 @@ def by_reference(
 
 
 def spared(operation: Operation, operands: Operands, out: Tensor | None) -> Operands:
-    """With a copy of the input if filling `out` would change what is saved. None is any `out`."""
-    input = operands[0]
-    if out is not None and not ("input" in operation.saves and strides.overlap(out, input)):
-        return operands
-    return (input.clone(), *operands[1:])
+    """With a copy of each operand that is saved and that filling `out` would change.
+
+    None stands for any `out`, and for a reference, which may save the input too.
+    """
+    copies = list(operands)
+    for index, (name, per, *_) in enumerate(operation.OPERANDS):
+        saved = per == "element" and (name in operation.saves or (out is None and index == 0))
+        if saved and (out is None or strides.overlap(out, operands[index])):
+            copies[index] = operands[index].clone()
+    return tuple(copies)
 
 
 def finish(operation: Operation, results: Sequence[Tensor], out: Tensor | None) -> Any:

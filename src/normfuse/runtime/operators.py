@@ -16,6 +16,7 @@ from normfuse.ops.declaration import Operation
 from normfuse.runtime import autograd, schemas
 from normfuse.runtime.bound import bind, in_memory
 from normfuse.runtime.call import Call
+from normfuse.runtime.strides import as_dense_rows
 from normfuse.runtime.watchers import Watcher
 
 _library = torch.library.Library(schemas.NAMESPACE, "DEF")
@@ -70,8 +71,11 @@ def _backward_shapes(kind: type[Operation], tensors: Any, needs: Any, *settings:
 
 
 def _empty(operation: Operation, names: Sequence[str], like: Tensor) -> list[Tensor]:
+    ordered = operation.layout == "strided"
     return [
-        like.new_empty(operation.shape_of(per, tuple(like.shape)), dtype=dtype)
+        torch.empty_like(as_dense_rows(like), dtype=dtype)
+        if ordered and per == "element"
+        else like.new_empty(operation.shape_of(per, tuple(like.shape)), dtype=dtype)
         for per, dtype in map(operation.describe, names)
     ]
 

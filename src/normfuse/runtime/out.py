@@ -27,16 +27,19 @@ def check(function: str, out: Tensor, declared: Sequence[Operand], operands: Ope
         if per == "element" and (tensor is out or strides.same_elements(out, tensor)):
             continue
         if strides.overlap(out, tensor):
+            whole = [each.name for each in declared if each.per == "element"]
             raise ValueError(
                 f"{function}: out overlaps {name}, "
-                "expected separate memory, or exactly that of input or residual"
+                f"expected separate memory, or exactly that of {' or '.join(whole)}"
             )
 
 
-def writable(out: Tensor, folded: bool) -> bool:
+def writable(out: Tensor, layout: str, folded: bool) -> bool:
     """Whether a kernel can fill `out`. If not, it needs torch's `copy_` and its checks."""
     if out.requires_grad and torch.is_grad_enabled():
         return False
     if out.is_inference() and not torch.is_inference_mode_enabled():
         return False
+    if layout == "strided":
+        return out.stride(-1) == 1
     return out.is_contiguous() or (not folded and strides.row_stride(out) is not None)

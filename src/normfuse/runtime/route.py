@@ -36,8 +36,9 @@ _ROUTE = """
             try:
                 key = (
                     kind, options, {key}, {dtypes} forced.name if forcing else None,
-                    input.is_cpu or (
-                        device := input.device, any_autocast() and is_autocast_enabled(device.type)
+                    {input}.is_cpu or (
+                        device := {input}.device,
+                        any_autocast() and is_autocast_enabled(device.type)
                     ),
                 )
                 call = cache.get(key)
@@ -63,6 +64,7 @@ def _route_for(kind: type[Operation]) -> Function:
         dtypes.append(f"{absent}{name}.dtype")
     options = {name: f"options[{index}]" for index, name in enumerate(kind.Options._fields)}
     source = _ROUTE.format(
+        input=kind.names()[0],
         observed=calls.OBSERVED,
         operands=listed(kind.names()),
         plain=" and ".join(plain),
@@ -193,7 +195,7 @@ def _each_sample(
     others = [operand.name for operand in kind.OPERANDS[1:] if operand.per != "column"]
     if others or out is not None:
         raise TypeError(
-            f"{function.__name__}: input is a strided nested tensor, "
+            f"{function.__name__}: {kind.names()[0]} is a strided nested tensor, "
             f"expected a dense or jagged one when {(others or ['residual'])[0]} or out is given"
         )
     samples = [run(function, kind, options, (x, *operands[1:])) for x in operands[0].unbind()]

@@ -31,6 +31,12 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
+def as_dense_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself if its last dimension is the innermost, or else a contiguous copy."""
+    *leading, last = tensor.stride()
+    return tensor if last == 1 and 1 not in leading else tensor.contiguous()
+
+
 def same_elements(a: Tensor, b: Tensor) -> bool:
     """Whether both tensors keep each index at the same bytes."""
     return (

@@ -46,6 +46,7 @@ def _kernel(
     fields = {f.name: getattr(operation, f.name) for f in dataclasses.fields(operation)}
     options = {
         **{name: value for name, value in fields.items() if type(value) in (bool, int, float, str)},
+        "normalizes": isinstance(operation, Norm),
         "isa": loaded.narrow_isa if narrow else loaded.isa,
         "width": operation.width,
         "storage": str(*types) if len(types) == 1 else "mixed",

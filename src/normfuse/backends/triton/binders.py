@@ -8,13 +8,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from normfuse.backends.triton import activate, backward, forward, tuning
+from normfuse.backends.errors import KernelError
+from normfuse.backends.triton import activate, backward, forward, glu, rotary, tuning
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.backends.triton.launcher import Launcher, TooLargeError
 from normfuse.backends.triton.tuning import Tile
 from normfuse.ops import dropout
 from normfuse.ops.declaration import Operation
 from normfuse.ops.norm import Norm
+from normfuse.ops.rotary import Rotary
 
 Names = Sequence[str | None]
 Launch = Callable[..., None]
@@ -122,11 +124,54 @@ def _activation(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats
     return launch
 
 
+def _glu(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    kernel, width = Launcher(glu.glu, names, _settings(operation), tile, gpu), operation.width
+    chunks = _ceil_div(width, tile.block)
+
+    def launch(tensors: Sequence[Any]) -> None:
+        if rows := tensors[0].numel() // width:
+            kernel((_ceil_div(rows, tile.rows) * chunks, 1), tensors, rows, 1)
+
+    return launch
+
+
+def _rotary(operation: Rotary, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    sums, width = _Sums(operation, names, gpu), operation.width
+    settings = {"eps": 0.0, "weight_offset": 0.0, "center": False, "rounding": tl.float32}
+    settings |= _settings(operation) | {f"sums_{n}": n in sums.names for n in ("dweight", "dbias")}
+    settings["normalizes"], settings["rank"] = isinstance(operation, Norm), operation.rank - 1
+    settings["half_block"] = tuning.power_of_two(operation.rotated // 2)
+    settings["rest_block"] = tuning.power_of_two(max(1, width - operation.rotated))
+    kernel = Launcher(
+        rotary.rotary, [*names, "partials" if sums.names else None], settings, tile, gpu
+    )
+    longest_chain = tuning.longest_chain(operation)
+
+    def launch(tensors: Sequence[Any]) -> None:
+        rows = tensors[0].numel() // width
+        if not rows:
+            return sums.zero(tensors)
+        if rows >= 2**31:
+            raise KernelError("Triton's rotary kernel takes fewer than 2^31 rows")
+        programs = _ceil_div(rows, tile.rows)
+        if sums.names:
+            programs = max(min(programs, 4 * gpu.processors), _ceil_div(programs, longest_chain))
+        partials = sums.partials(floats, programs)
+        kernel((programs, 1), (*tensors, partials), rows, 1)
+        return sums.finish(partials, tensors, programs, 1)
+
+    return launch
+
+
 _BINDERS: dict[tuple[str, str], Callable[..., Launch]] = {
     ("norm", "forward"): _forward,
     ("norm", "backward"): _backward,
     ("activation", "forward"): _activation,
     ("activation", "backward"): _activation,
+    ("glu", "forward"): _glu,
+    ("glu", "backward"): _glu,
+    ("rotary", "forward"): _rotary,
+    ("rotary", "backward"): _rotary,
 }
 
 
@@ -139,7 +184,8 @@ class _Sums:
         self._places, self._width = [names.index(name) for name in self.names], operation.width
         taken = ("partials", "first", "second", "third")[: 1 + len(self.names)]
         tile = tuning.finish_tile(operation, gpu)
-        self._finish = Launcher(backward.finish, taken, _settings(operation), tile, gpu)
+        settings = {"layout": "rows", "width": operation.width}
+        self._finish = Launcher(backward.finish, taken, settings, tile, gpu)
         self._chunks = _ceil_div(operation.width, tile.block)
 
     def partials(self, floats: Tensor, programs: int) -> Tensor | None:

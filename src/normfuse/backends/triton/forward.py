@@ -7,7 +7,7 @@
     n = (c - offset) * rstd
     y = n * (weight + weight_offset) + bias
 
-With GATE_FIRST, h = input * silu(gate). Any other gate gives y = n * weight * f(gate), and a scale
+With GATE_FIRST, h = input * f(gate). Any other gate gives y = n * weight * f(gate), and a scale
 gives y = n * f(scale) + shift.
 
 A program takes ROWS rows. They stay in registers if they fit in BLOCK columns; a wider row is read
@@ -64,7 +64,7 @@ def forward(
     if WIDTH <= BLOCK:
         h = _sum(
             input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, lane, live,
-            WIDTH, SUM, LAYOUT, GATE_FIRST, "",
+            WIDTH, SUM, LAYOUT, FUNCTION, GATE_FIRST, "",
         )  # fmt: skip
 
     if PHASE == "apply":
@@ -74,11 +74,11 @@ def forward(
             shift = tl.div_rn(tiles.row_sum(h), WIDTH * 1.0)
         c = tl.where((lane < WIDTH)[None, :], h - shift[:, None], 0.0)
         offset, variance = _moments(c, c * c, WIDTH, CENTER)
-        rstd = _rstd(variance, eps)
+        rstd = tiles.inverse_deviation(variance, eps)
     else:
         offset, variance = _chunked_moments(
             input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, shift, lane, live,
-            WIDTH, ROWS, BLOCK, CENTER, SUM, LAYOUT, GATE_FIRST,
+            WIDTH, ROWS, BLOCK, CENTER, SUM, LAYOUT, FUNCTION, GATE_FIRST,
         )  # fmt: skip
         if CENTER:
             # Subtracting a large offset squared would cancel, so such a row is measured again.
@@ -87,9 +87,9 @@ def forward(
                 shift = tl.where(precise, 0.0, offset)
                 offset, variance = _chunked_moments(
                     input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, shift,
-                    lane, live, WIDTH, ROWS, BLOCK, CENTER, SUM, LAYOUT, GATE_FIRST,
+                    lane, live, WIDTH, ROWS, BLOCK, CENTER, SUM, LAYOUT, FUNCTION, GATE_FIRST,
                 )  # fmt: skip
-        rstd = _rstd(variance, eps)
+        rstd = tiles.inverse_deviation(variance, eps)
 
     if PHASE == "measure":
         rstd = variance
@@ -108,7 +108,7 @@ def forward(
             column = tiles.first_column(CHUNKS - 1 - chunk, WIDTH, BLOCK) + lane
             h = _sum(
                 input_ptr, residual_ptr, gate_ptr, input_bias_ptr, seed_ptr, source, column, live,
-                WIDTH, SUM, LAYOUT, GATE_FIRST, "evict_first",
+                WIDTH, SUM, LAYOUT, FUNCTION, GATE_FIRST, "evict_first",
             )  # fmt: skip
             _write(
                 y_ptr, h_ptr, n_ptr, gate_ptr, scale_ptr, shift_ptr, weight_ptr, bias_ptr,
@@ -126,8 +126,8 @@ def forward(
 @triton.jit
 def _sum(
     input, residual, gate, input_bias, seed, source, column, live,
-    WIDTH: tl.constexpr, SUM: tl.constexpr, LAYOUT: tl.constexpr, GATE_FIRST: tl.constexpr,
-    EVICT: tl.constexpr,
+    WIDTH: tl.constexpr, SUM: tl.constexpr, LAYOUT: tl.constexpr, FUNCTION: tl.constexpr,
+    GATE_FIRST: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """A tile of h, with the precision of SUM and zeros past the last column."""
     row, rows, alpha, threshold, keep_scale = source
@@ -138,7 +138,7 @@ def _sum(
     if seed is not None:
         h *= tiles.dropout_factors(seed, row, column, threshold, keep_scale)
     if GATE_FIRST:
-        h *= tiles.curve(tiles.load(gate, column, mask, EVICT), "silu")[0]
+        h *= tiles.curve(tiles.load(gate, column, mask, EVICT), FUNCTION)[0]
     if residual is not None:
         h = tl.fma(alpha, tiles.load(residual, column, mask, EVICT), h)
     return tiles.rounded(h, SUM)
@@ -161,7 +161,7 @@ def _moments(c, squares, WIDTH: tl.constexpr, CENTER: tl.constexpr):
 def _chunked_moments(
     input, residual, gate, input_bias, seed, source, shift, lane, live,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr,
-    SUM: tl.constexpr, LAYOUT: tl.constexpr, GATE_FIRST: tl.constexpr,
+    SUM: tl.constexpr, LAYOUT: tl.constexpr, FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr,
 ):  # fmt: skip
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     energy, total_excess, energy_excess = total, total, total
@@ -170,7 +170,7 @@ def _chunked_moments(
         column = tiles.first_column(chunk, WIDTH, BLOCK) + lane
         h = _sum(
             input, residual, gate, input_bias, seed, source, column, live,
-            WIDTH, SUM, LAYOUT, GATE_FIRST, "evict_last",
+            WIDTH, SUM, LAYOUT, FUNCTION, GATE_FIRST, "evict_last",
         )  # fmt: skip
         c = tl.where((column < WIDTH)[None, :], h - shift[:, None], 0.0)
         if CHUNKS > 32:
@@ -180,16 +180,6 @@ def _chunked_moments(
             total += c
             energy = tl.fma(c, c, energy)
     return _moments(total, energy, WIDTH, CENTER)
-
-
-@triton.jit
-def _rstd(variance, eps):
-    # A GPU's rsqrt takes a subnormal for zero, so a tiny value is scaled up by 2^48 first.
-    total = tl.maximum(variance, 0.0) + eps
-    root = tl.where(total < 1e-30, 16777216.0, 1.0)
-    rstd = tl.rsqrt(total * root * root) * root
-    # An infinite variance would give zeros, and hide the overflow.
-    return tl.where(variance < float("inf"), rstd, float("nan"))
 
 
 @triton.jit

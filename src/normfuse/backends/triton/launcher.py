@@ -5,6 +5,7 @@ A kernel's signature says what it takes:
     NAME_ptr                         the tensor NAME. An absent one is None, and is compiled out
     NAME_stride, NAME_batch_stride   its distance between rows and between samples, in UNITs.
                                      Both are None where it is contiguous
+    NAME_0_stride, ..., size_1, ...  in the strided layout, of each of three leading dimensions
     rows, samples                    the call's counts
     anything else                    a setting of that name, in lower case
 
@@ -67,8 +68,8 @@ class Launcher:
         self._unit = 1 if self._layout == "channels" else math.gcd(settings["width"], 8)
         self._taken = [(i, name) for i, name in enumerate(names) if f"{name}_ptr" in parameters]
         self._places = [index for index, _ in self._taken]
-        self._strides = [name for name in parameters if name.endswith("_stride")]
-        self._where = gpu.driver, gpu.ordinal, gpu.amd
+        self._strides = [name for name in parameters if name.endswith("_stride") or "size_" in name]
+        self._where = gpu.driver, gpu.ordinal, gpu.amd or self._layout == "strided"
 
         # A call lists its tensors, counts, strides and unit, and then these.
         given = [*(f"{name}_ptr" for name in names), "rows", "samples", *self._strides, "UNIT"]
@@ -90,11 +91,11 @@ class Launcher:
         self, grid: tuple[int, int], tensors: Sequence[Any], rows: int, samples: int
     ) -> None:
         key: Hashable = None
-        rest, (driver, device, amd) = self._contiguous, self._where
+        rest, (driver, device, wary) = self._contiguous, self._where
         for index in self._places:
             tensor = tensors[index]
             address = tensor.data_ptr()
-            if address % _ALIGNMENT or not address or not tensor.is_contiguous() or amd:
+            if address % _ALIGNMENT or not address or not tensor.is_contiguous() or wary:
                 tensors, rest, key = self._examine(tensors)
                 break
         arguments = self._in_order((*tensors, rows, samples, *rest))
@@ -120,24 +121,29 @@ class Launcher:
         """Tensors that the kernel can read, the arguments after the counts, and their key."""
         tensors, traits = list(given), []
         steps: dict[str, int] = {}
+        sizes: dict[str, int] = {}
+        if self._layout == "strided":
+            leading = (1, 1, 1, *tensors[0].shape[:-1])[-3:]
+            sizes = {"size_1": leading[1], "size_2": leading[2]}
         for index, name in self._taken:
             tensor = tensors[index]
             if not tensor.data_ptr():
                 raise ValueError(f"normfuse: expected {name} to have storage")
-            if not tensor.is_contiguous():
-                if f"{name}_stride" in self._strides and (
-                    tensor.stride(-1) == 1 or tensor.size(-1) == 1
-                ):
-                    found = _strides_of(tensor, self._layout)
-                    steps.update(
-                        zip((f"{name}_stride", f"{name}_batch_stride"), found, strict=False)
-                    )
+            if f"{name}_0_stride" in self._strides:
+                steps |= _broadcast_strides(name, tensor)
+            elif not tensor.is_contiguous():
+                dense = tensor.stride(-1) == 1 or tensor.size(-1) == 1
+                if dense and f"{name}_stride" in self._strides:
+                    names = f"{name}_stride", f"{name}_batch_stride"
+                    steps.update(zip(names, _strides_of(tensor, self._layout), strict=False))
                 else:
                     tensor = tensors[index] = tensor.contiguous()
             small = self._gpu.amd and tensor.untyped_storage().size() <= _LARGEST_INT32
             traits.append((tensor.data_ptr() % _ALIGNMENT == 0, small))
         unit = math.gcd(self._unit, *steps.values())
-        strides = [steps[name] // unit if name in steps else None for name in self._strides]
+        strides = [
+            steps[name] // unit if name in steps else sizes.get(name) for name in self._strides
+        ]
         types = [None if stride is None else stride > _LARGEST_INT32 for stride in strides]
         return tensors, (*strides, unit, *self._fixed), (*traits, *types, unit)
 
@@ -184,3 +190,8 @@ def _strides_of(tensor: Tensor, layout: str) -> Sequence[int]:
         return [strides[axis] for axis in _AXES[layout]]
     steps = [step for step, size in zip(strides, tensor.shape[:-1], strict=False) if size > 1]
     return steps[-1:] or [0]
+
+
+def _broadcast_strides(name: str, tensor: Tensor) -> dict[str, int]:
+    sizes, strides = (1, 1, 1, *tensor.shape[:-1])[-3:], (0, 0, 0, *tensor.stride()[:-1])[-3:]
+    return {f"{name}_{dim}_stride": strides[dim] if sizes[dim] > 1 else 0 for dim in range(3)}

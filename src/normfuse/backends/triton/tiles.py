@@ -20,7 +20,8 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 def kernel(function):
     """`triton.jit`, for which no count, stride or threshold is a reason to compile again."""
     names = inspect.signature(function).parameters
-    numbers = [n for n in names if n in ("rows", "samples", "threshold") or n.endswith("_stride")]
+    counts = ("rows", "samples", "size_1", "size_2", "threshold")
+    numbers = [name for name in names if name in counts or name.endswith("_stride")]
     return triton.jit(function, do_not_specialize=numbers)
 
 
@@ -176,6 +177,16 @@ def load_stats(stats, row, rows, MEANS: tl.constexpr):
         shift = tl.load(stats + rows + row, live, other=0.0)
         offset = tl.load(stats + 2 * rows + row, live, other=0.0)
     return rstd, shift, offset
+
+
+@triton.jit
+def inverse_deviation(variance, eps):
+    # A GPU's rsqrt takes a subnormal for zero, so a tiny value is scaled up by 2^48 first.
+    total = tl.maximum(variance, 0.0) + eps
+    root = tl.where(total < 1e-30, 16777216.0, 1.0)
+    rstd = tl.rsqrt(total * root * root) * root
+    # An infinite variance would give zeros, and hide the overflow.
+    return tl.where(variance < float("inf"), rstd, float("nan"))
 
 
 @triton.jit

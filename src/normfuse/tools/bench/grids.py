@@ -1,12 +1,13 @@
 """What is measured: operations, shapes and types."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from normfuse.ops.declaration import KERNEL_DTYPES
-from normfuse.tools.check.cases import Case
+from normfuse.tools.check.cases import TABLES, Case
 
 Shape = tuple[int, int]
 
@@ -20,7 +21,7 @@ class Operation(NamedTuple):
     backward_traffic: int
     family: str = ""  # what it is averaged with; the plain and add norms have none
     # Its own rows, width and span, in place of the device's shapes. A span is the positions of an
-    # image, the columns of a group, or the tokens of a sample.
+    # image, the columns of a group, the tokens of a sample, or the heads of a token.
     shapes: Sequence[tuple[int, int, int]] = ()
 
 
@@ -48,6 +49,10 @@ OPERATIONS = {
         "adaptive_layer_norm", {"sigmoid": True}, (), 4, 5, "adaptive",
         [(384, 768, 0), (24576, 128, 0)],
     ),
+    # Llama's hidden width at 135M, and a larger one; 16 heads of 128 and 9 of 64, over 512 tokens.
+    "glu": Operation("glu", {}, (), 3, 5, "glu", [(2048, 4096, 0), (2048, 1536, 0)]),
+    "rotary": Operation("rotary", {}, (), 2, 2, "rotary", [(65536, 128, 16), (18432, 64, 9)]),
+    "rotary_norm": Operation("rotary_rms_norm", {}, (), 2, 3, "rotary", [(65536, 128, 16)]),
 }  # fmt: skip
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
 
@@ -58,6 +63,7 @@ CPU_SHAPES = (
 GPU_SHAPES = ((1, 4096), (128, 4096), (4096, 1024), (4096, 4096))
 GPU_WIDTHS = (16, 64, 128, 384, 768, 833, 1024, 4096, 8192, 16384, 32768, 65536)
 LARGE_BYTES = 256 << 20
+_TOKENS = 512
 _GPU_BATCHES = 16  # times as many rows for the operations that have their own shapes
 
 
@@ -71,17 +77,25 @@ class Cell(NamedTuple):
     def case(self) -> Case:
         function, options, without, *_ = OPERATIONS[self.operation]
         shape: tuple[int, ...] = (self.rows, self.width)
+        more: dict[str, Any] = {}
         span, of_scale = self.span or self.rows, None
         if self.operation == "channels":
             shape = (self.rows // span, self.width, span)
         elif self.operation == "adaptive":
             shape, of_scale = ((self.rows // span, each, self.width) for each in (span, 1))
-        elif self.span:
+        elif "rotary" in self.operation:  # a view of [samples, tokens, heads, width]
+            tokens = math.gcd(self.rows // span, _TOKENS)
+            shape, of_scale = (
+                (self.rows // span // tokens, span, tokens, self.width),
+                (tokens, self.width),
+            )
+            more = {"layout": "heads", "frozen": TABLES}
+        elif self.span and "gate" in self.operation:
             options = {**options, "group_size": span}
         dtype = DTYPES[self.dtype]
         return Case(
             "bench", function, shape, dtype, options,
-            without=without, residual_shape=of_scale, mean=0,
+            without=without, residual_shape=of_scale, mean=0, **more,
         )  # fmt: skip
 
     def __str__(self) -> str:

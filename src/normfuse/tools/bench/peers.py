@@ -41,7 +41,14 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
         h = x + residual
         return rms_norm(h, shape, w, EPS), h
 
+    def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return x * cos + torch.cat([-b, a], -1) * sin
+
     return {
+        "glu": lambda gate, up: F.silu(gate) * up,
+        "rotary": rotary,
+        "rotary_norm": lambda x, cos, sin, w: rotary(rms_norm(x, shape, w, EPS), cos, sin),
         "layer_norm": lambda x, w, b: layer_norm(x, shape, w, b, EPS),
         "rms_norm": lambda x, w: rms_norm(x, shape, w, EPS),
         "add_layer_norm": lambda x, r, c, w, b: layer_norm(x + c + r, shape, w, b, EPS),
@@ -59,7 +66,8 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
 def ours(cell: Cell) -> Function:
     if OPERATIONS[cell.operation].shapes:
         case = cell.case()
-        return functools.partial(getattr(normfuse, case.function), eps=EPS, **case.options)
+        eps = {"eps": EPS} if case.function.endswith("norm") else {}
+        return functools.partial(getattr(normfuse, case.function), **eps, **case.options)
     add_layer_norm, add_rms_norm = functional.add_layer_norm, functional.add_rms_norm
     forms = _forms(functional.layer_norm, functional.rms_norm, cell)
     forms |= {

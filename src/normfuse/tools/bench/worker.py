@@ -81,7 +81,8 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
     time("training", operation.forward_traffic + operation.backward_traffic, calls)
     if device.type == "cuda":
         outputs = functions[OURS](*tensors)
-        again = functools.partial(torch.autograd.grad, outputs, tensors, grads, retain_graph=True)
+        leaves = [tensor for tensor in tensors if tensor.requires_grad]
+        again = functools.partial(torch.autograd.grad, outputs, leaves, grads, retain_graph=True)
         time("backward", operation.backward_traffic, {OURS: again})
         torch.cuda.empty_cache()
     return measurements
@@ -106,7 +107,8 @@ def _inference(name: str, function: peers.Function, tensors: list[Tensor]) -> Ca
 def _training(
     function: peers.Function, tensors: list[Tensor], grads: list[Tensor]
 ) -> Callable[[], Any]:
-    return lambda: torch.autograd.grad(function(*tensors), tensors, grads)
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    return lambda: torch.autograd.grad(function(*tensors), leaves, grads)
 
 
 def _warm_up(

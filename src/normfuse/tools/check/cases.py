@@ -24,6 +24,10 @@ OPERANDS = {
     "gated_rms_norm": ("input", "gate", "weight"),
     "adaptive_layer_norm": ("input", "scale", "shift"),
     "adaptive_rms_norm": ("input", "scale", "shift"),
+    "glu": ("gate", "up"),
+    "rotary": ("input", "cos", "sin"),
+    "rotary_layer_norm": ("input", "cos", "sin", "weight", "bias"),
+    "rotary_rms_norm": ("input", "cos", "sin", "weight"),
 }
 
 # Each gives a tensor's values other strides or another address.
@@ -34,7 +38,9 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "stepped": lambda t: t.repeat_interleave(2, -1)[..., ::2],
     "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
     "misaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+    "heads": lambda t: t if t.ndim < 3 else t.transpose(-3, -2).contiguous().transpose(-3, -2),
 }
+TABLES = ("cos", "sin")  # the kernels give these no gradient, so a case has them frozen
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Case:
     loss: str = "yh"  # the outputs that get a gradient
     layout: str = "dense"
     dims: int = 1
-    residual_shape: tuple[int, ...] | None = None  # or that of scale and shift
+    residual_shape: tuple[int, ...] | None = None  # or that of scale and shift, or of the tables
     mean: float = 0.5
     spread: float = 1.0
     constant_gradient: float | None = None
@@ -85,6 +91,8 @@ class Case:
             "gate": (self.shape, 0.0, 2.0),
             "scale": (residual_shape, 0.0, 1.0),
             "shift": (residual_shape, 0.0, 0.5),
+            "up": (self.shape, self.mean, self.spread),
+            **dict.fromkeys(TABLES, (residual_shape, 0.0, 0.7)),
         }
         arguments = dict(self.options)
         for name in OPERANDS[self.function]:
@@ -92,13 +100,15 @@ class Case:
                 shape, mean, spread = recipes[name]
                 tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
                 arguments[name] = tensor.requires_grad_(name not in self.frozen)
-        natural = arguments["input"].dtype
-        for name in {"residual", "scale", "shift"} & arguments.keys():
+        natural = arguments[OPERANDS[self.function][0]].dtype
+        for name in {"residual", "scale", "shift", "up", *TABLES} & arguments.keys():
             natural = torch.promote_types(natural, arguments[name].dtype)
         if self.function in ("layer_norm", "rms_norm"):
             arguments["normalized_shape"] = normalized
 
-        shape = tuple(torch.broadcast_shapes(self.shape, residual_shape))
+        shape = self.shape
+        if "residual" in arguments:
+            shape = tuple(torch.broadcast_shapes(shape, residual_shape))
         grads: list[Tensor | None] = [None, None]
         for index, (output, option) in enumerate((("y", "out_dtype"), ("h", "sum_dtype"))):
             if output in self.loss and (output == "y" or self.options.get("return_sum")):
@@ -265,4 +275,51 @@ def _variants() -> Iterator[Case]:
     yield Case("save_output", "layer_norm", (6, 200), f32, saves, mean=1e4, layout="stepped")
 
 
-CASES = (*_table(), *_variants())
+def _layers() -> Iterator[Case]:
+    for index, function in enumerate(("silu", "gelu", "gelu_tanh", "sigmoid")):
+        curve = {"function": function}
+        for dtype in KERNEL_DTYPES:
+            yield Case("glu", "glu", (3, 5, 833) if index % 2 else (9, 1024), dtype, curve)
+        yield Case("glu", "glu", (9, 200), bf16, curve, {"up": f32})
+    for layout in ("sliced", "padded", "stepped", "transposed", "misaligned"):
+        yield Case("glu", "glu", (3, 5, 96), bf16, layout=layout)
+    yield Case("glu", "glu", (9, 200), f32, {"out_dtype": f16})
+    yield Case("glu", "glu", (0, 96))
+    yield Case("glu", "glu", (7,))
+    for name in OPERANDS["glu"]:
+        yield Case("glu", "glu", (9, 200), frozen=(name,))
+    for first in (False, True):
+        options = {"function": "sigmoid", "gate_first": first}
+        yield Case("gated", "gated_rms_norm", (9, 200), bf16 if first else f32, options)
+
+    def turned(function: str, shape: Any, table: Any, *others: Any, **more: Any) -> Case:
+        more["frozen"] = (*TABLES, *more.get("frozen", ()))
+        return Case("rotary", function, shape, *others, residual_shape=table, **more)
+
+    heads, pairs = (2, 3, 7, 64), {"interleaved": True}
+    for function in ("rotary", "rotary_rms_norm", "rotary_layer_norm"):
+        for dtype in KERNEL_DTYPES:
+            yield turned(function, heads, (2, 1, 7, 64), dtype, layout="heads")
+            yield turned(function, (2, 7, 3, 81), (7, 1, 38), dtype, pairs)
+        yield turned(function, (5, 7, 80), (7, 34), bf16, layout="sliced")
+        yield turned(function, heads, (7, 64), bf16, pairs, dict.fromkeys(TABLES, f32))
+        yield turned(function, heads, (1, 1, 7, 32), f32, {"out_dtype": bf16}, layout="padded")
+        yield turned(function, (2, 0, 3, 16), (3, 16))
+        yield turned(function, (24,), (2,))
+    for layout in ("stepped", "transposed", "misaligned"):
+        yield turned("rotary_layer_norm", heads, (7, 64), bf16, layout=layout)
+    yield turned("rotary", (3, 4096), (4096,))
+    yield turned("rotary_layer_norm", (3, 4096), (2048,))
+    yield turned("rotary_layer_norm", heads, (7, 64), mean=1e4)
+    yield turned("rotary_layer_norm", (5, 24), (24,), f32, {"eps": 0.0}, without=("weight",))
+    yield turned("rotary_layer_norm", heads, (7, 64), frozen=("input", "bias"))
+    yield turned("rotary_rms_norm", heads, (7, 64), frozen=("weight",))
+    gemma = {"weight_offset": 1.0, "round_before_weight": True}
+    yield turned("rotary_rms_norm", heads, (7, 64), bf16, gemma, {"weight": f32})
+    yield Case(
+        "rows", "rotary_layer_norm", (24000, 16),
+        frozen=TABLES, residual_shape=(16,), constant_gradient=0.1,
+    )  # fmt: skip
+
+
+CASES = (*_table(), *_variants(), *_layers())

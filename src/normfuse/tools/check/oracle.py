@@ -27,7 +27,9 @@ def excesses(
     arguments that require a gradient.
     """
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    device = tensors["input"].device
+    first = tensors.get("input", tensors.get("gate"))
+    assert first is not None
+    device = first.device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         seed = dropout.draw_seed(device)
     result = function(**arguments)
@@ -37,7 +39,15 @@ def excesses(
         name: t.detach().double().requires_grad_(t.requires_grad) for name, t in tensors.items()
     }
     center = function.__name__.endswith("layer_norm")
-    exact = _formula(center, {**arguments, **wide}, tensors["input"].dtype, seed, outputs[1:])
+    given = {**arguments, **wide}
+    if "up" in given:
+        exact: Sequence[Tensor] = [_curve(given) * given["up"]]
+    elif function.__name__ == "rotary":
+        exact = [given["input"]]
+    else:
+        exact = _formula(center, given, first.dtype, seed, outputs[1:])
+    if "cos" in given:
+        exact = [_rotated(exact[0], given)]
     coarsest = max((t.dtype for t in (*tensors.values(), *outputs)), key=_spacing)
     rounds = bool(arguments.get("round_before_weight"))
     shares = {
@@ -87,7 +97,7 @@ def _formula(
         rows = {**given, "input": h.movedim(given["dim"], -1)}
         dim = rows.pop("dim")
         return _formula(center, rows, input_dtype, seed, ())[0].movedim(-1, dim), h
-    gate = given["gate"] / (1 + (-given["gate"]).exp()) if "gate" in given else 1.0
+    gate = _curve(given) if "gate" in given else 1.0
     if given.get("gate_first"):
         h, gate = h * gate, 1.0
     if given.get("dropout_p"):
@@ -109,6 +119,25 @@ def _formula(
         y = y * (given["scale"].sigmoid() if given.get("sigmoid") else 1 + given["scale"])
     shift = given.get("bias", given.get("shift"))
     return y * gate + (0.0 if shift is None else shift), exact_sum
+
+
+def _curve(given: Mapping[str, Any]) -> Any:
+    z, function = given["gate"], given.get("function", "silu")
+    if function == "gelu":
+        return z * torch.special.erfc(-z / math.sqrt(2)) / 2
+    t = math.sqrt(8 / math.pi) * (z + 0.044715 * z**3) if function == "gelu_tanh" else z
+    return (1.0 if function == "sigmoid" else z) * t.sigmoid()
+
+
+def _rotated(z: Tensor, given: Mapping[str, Any]) -> Tensor:
+    count = given["cos"].shape[-1]
+    column, step = (
+        torch.arange(count, device=z.device),
+        1 if given.get("interleaved") else count // 2,
+    )
+    first = column // step % 2 == 0  # of its pair
+    turned = z[..., torch.where(first, column + step, column - step)] * torch.where(first, -1, 1)
+    return torch.cat([z[..., :count] * given["cos"] + turned * given["sin"], z[..., count:]], -1)
 
 
 def _gradients(
