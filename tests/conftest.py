@@ -64,6 +64,21 @@ def pytest_addoption(parser):
     parser.addoption("--emulator", help="the command that starts emulator_host.cpp with a library")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The `sampled` mark. Each back end starts its sample at another place."""
+    seen, starts = Counter(), {}
+    for item in items:
+        mark = item.get_closest_marker("sampled")
+        if mark is None or mark.kwargs.get("only", "") not in item.name:
+            continue
+        backend = str([item.callspec.params.get(name) for name in ("target", "kernels", "native")])
+        start = starts.setdefault(backend, len(starts))
+        if (seen[item.function, backend] + start) % mark.args[0]:
+            item.add_marker(pytest.mark.slow)
+        seen[item.function, backend] += 1
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _other_library(request):
     path, command = map(request.config.getoption, ("library", "emulator"))

@@ -31,6 +31,7 @@ def with_mask(function, x, bias, p):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.parametrize("function", EXACT)
 @pytest.mark.parametrize(("shape", "p"), [((3, 7, 50), 0.0), ((37, 1031), 0.25)], ids=str)
+@pytest.mark.sampled(5, only="interpreted")
 def test_against_float64(kernels, function, dtype, shape, p):
     x = (2 * kernels.randn(*shape, dtype=dtype)).requires_grad_()
     bias, dy = kernels.randn(shape[-1], grad=True), kernels.randn(*shape, dtype=dtype)

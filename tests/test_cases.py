@@ -36,6 +36,7 @@ def assert_accurate(case, target):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.sampled(2, only="interpreted")
 def test_case(case, target):
     if target.interpreted and case.group == "rows":
         case = dataclasses.replace(case, shape=(case.shape[0] // 12, case.shape[1]))
@@ -53,6 +54,7 @@ def test_case(case, target):
         ("add_layer_norm", {"dropout_p": 0.1}, 512),
     ],
 )
+@pytest.mark.sampled(4)
 def test_calls_large_enough_to_write_past_the_cache(kernels, function, options, width, dtype):
     if kernels.interpreted:
         pytest.skip("too large for the interpreter")
@@ -133,18 +135,19 @@ def test_random_calls(target, cases):
     check()
 
 
+@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("kernels", EVERY_ISA, indirect=True)
-def test_tensors_beside_an_unmapped_page(kernels, side, monkeypatch):
+def test_tensors_beside_an_unmapped_page(kernels, side, step, monkeypatch):
     """Every input and output of each kernel call. A stray read or write ends the process."""
     library = cpu.load()
     fenced = Fenced(library.module, side)
     with monkeypatch.context() as context:
         context.setattr(cpu, "load", lambda: library._replace(module=fenced))
-        for case in CASES:
+        for case in CASES[::step]:
             assert_accurate(case, kernels)
 
-        @settings(phases=[Phase.generate], max_examples=100)
+        @settings(phases=[Phase.generate], max_examples=100 if step == 1 else 50)
         @given(random_cases() | random_variants())
         def check(case):
             assert_accurate(case, kernels)
@@ -152,7 +155,7 @@ def test_tensors_beside_an_unmapped_page(kernels, side, monkeypatch):
             activate(x, kernels.randn(case.shape[-1], grad=True), "gelu", 0.1).backward(x)
 
         check()
-    assert fenced.calls > 2 * len(CASES)
+    assert fenced.calls > 2 * len(CASES) / step
 
 
 @pytest.mark.parametrize(("side", "offset"), [("start", -1), ("end", 10)])

@@ -226,6 +226,7 @@ def test_try_on_a_pretrained_model(calls, brief):
     ],
     ids=lambda arguments: arguments[0],
 )
+@pytest.mark.sampled(3)
 def test_try_on_other_kinds(arguments, calls, brief):
     output = normfuse("try", *arguments)
     assert largest_difference(output) < (0.2 if "bfloat16" in arguments else 1e-3)

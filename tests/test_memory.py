@@ -110,6 +110,7 @@ def test_leaves_do_not_share_a_gradient(native):
 @pytest.mark.parametrize("layout", list(LAYOUTS))
 @pytest.mark.parametrize("width", [200, 40000])
 @pytest.mark.parametrize("into", ["input", "residual", "other"])
+@pytest.mark.sampled(4, only="interpreted")
 def test_out(target, layout, width, into):
     tensors = {
         k: LAYOUTS[layout](target.randn(3, width) + 9) for k in ("input", "residual", "other")

@@ -116,6 +116,7 @@ def test_under_another_mode_the_reference_saves_and_draws_the_same(native, form,
 
 
 @forms
+@pytest.mark.sampled(2)
 def test_under_autocast_cold_and_warm(native, form):
     call, tensors = FORMS[form](native.device)
     with torch.autocast(native.device.type, torch.bfloat16):
@@ -175,6 +176,7 @@ def test_saved_tensor_hooks_may_change_strides(native, form):
 
 
 @pytest.mark.parametrize("form", ["plain", "add with its sum", "groups", "samples", "mlp"])
+@pytest.mark.sampled(2)
 def test_an_eager_forward_under_compiled_autograd(native, form):
     call, tensors = FORMS.get(form, mlp_of)(native.device)
     expected, launches = step(call, tensors), native.calls.total()

@@ -35,6 +35,7 @@ def assert_equal(first, second):
 @forms
 @dtypes
 @pytest.mark.parametrize("width", [16, 833, 1024, 40000])
+@pytest.mark.sampled(5, only="interpreted")
 def test_a_row_alone_and_in_batches(kernels, function, options, dtype, width):
     batches = (2, 5) if kernels.interpreted and width > 16 else (255, 256, 300)
     arguments, grads = Case("", function, (batches[-1], width), dtype, options).build(
@@ -50,6 +51,7 @@ def test_a_row_alone_and_in_batches(kernels, function, options, dtype, width):
 @forms
 @dtypes
 @pytest.mark.parametrize("layout", list(LAYOUTS))
+@pytest.mark.sampled(5, only="interpreted")
 def test_layouts(kernels, function, options, dtype, layout):
     arguments, grads = Case("", function, (7, 1024), dtype, options).build(kernels.device)
     expected = results(function, arguments, grads)
@@ -133,6 +135,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.sampled(3, only="interpreted")
 def test_any_part_of_any_batch_on_any_threads(kernels, name):
     call, dims = OPERATIONS[name]
     most = 4 if kernels.interpreted else 700

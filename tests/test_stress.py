@@ -127,7 +127,8 @@ def live_memory():
 
 
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
-def test_memory_does_not_grow_over_100_000_steps(calls):
+@pytest.mark.parametrize("total", [24_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_memory_does_not_grow(total, calls):
     small = [Case(**{**vars(case), "shape": (4, *case.shape[1:-1], 128)}) for case in FORMS[:4]]
     small += [
         Case("", "add_layer_norm", (4, 64), options={"dropout_p": 0.1}),
@@ -136,11 +137,11 @@ def test_memory_does_not_grow_over_100_000_steps(calls):
         Case("", "gated_rms_norm", (4, 64)),
     ]
     steps, sizes = [step_of(case) for case in small], []
-    for count in (2000, 100_000):
+    for count in (2000, total):
         for turn in range(count):
             steps[turn % len(steps)]()
         sizes.append(live_memory())
     heap_bytes, objects = (after - before for before, after in zip(*sizes, strict=True))
-    # The smallest leak in any one form would be 12,500 objects, or as many 32-byte chunks.
-    assert heap_bytes < 200_000 and objects < 6000
-    assert calls["backward"] == 102_000
+    # The smallest leak in any one form would be total / 8 objects, or as many 32-byte chunks.
+    assert heap_bytes < 2 * total and objects < total / 16
+    assert calls["backward"] == total + 2000

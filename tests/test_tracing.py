@@ -63,6 +63,7 @@ def with_gradients(function, *tensors):
 
 
 @pairs
+@pytest.mark.sampled(3)
 def test_compile_once_for_every_size(native, ours, torchs):
     compiled = torch.compile(ours, fullgraph=True, dynamic=True)
     for rows, stance in ((5, "default"), (9, "fail_on_recompile")):
@@ -87,6 +88,7 @@ def test_compile_once_for_every_size(native, ours, torchs):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_compiled_accuracy(native, case):
     function = getattr(normfuse, case.function)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -163,6 +165,7 @@ def test_opcheck(native, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(3)
 def test_every_operation_compiles_to_its_kernels(native, form):
     call, tensors = FORMS[form](native.device)
     expected = step(call, tensors)
@@ -193,6 +196,7 @@ TRACERS = {
 
 @pairs
 @pytest.mark.parametrize("tracer", [*TRACERS, "jit.trace"])
+@pytest.mark.sampled(4, only="export")
 def test_traces_hold_no_constants(ours, torchs, tracer, request):
     trace = TRACERS.get(tracer) or request.getfixturevalue("jit").trace
     module, example, x = Norm(ours), torch.randn(5, 24), torch.randn(7, 24)

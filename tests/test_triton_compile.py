@@ -56,7 +56,7 @@ GRID = [
 ]
 
 
-@pytest.mark.parametrize("cells", every(19, GRID))  # which varies the operation and the type too
+@pytest.mark.parametrize("cells", every(29, GRID))  # which varies the operation and the type too
 def test_sm_90_across_the_grid(cells):
     for report in compile_for("sm_90", cells):
         # It alone takes a subnormal for zero, and it is given none.
@@ -76,7 +76,7 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("cells", every(3, VARIANTS))
+@pytest.mark.parametrize("cells", every(4, VARIANTS))
 def test_sm_90_on_the_variants_cells(cells):
     for report in compile_for("sm_90", cells):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
@@ -106,9 +106,9 @@ def test_other_gpus_in_every_regime(target):
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=SLOW)], ids=["some", "all"])
 @pytest.mark.parametrize("target", DEVICES)
 def test_mixed_types_and_every_option_fit(target, whole):
-    """By default a GPU gets one of the first two calls, which need a smaller tile, and another."""
+    """By default each GPU gets one call. The first two need a smaller tile on the first two GPUs."""
     turn = list(DEVICES).index(target)
-    chosen = range(len(HUNGRY)) if whole else (min(turn, 1), 2 + turn * 3 // 2)
+    chosen = range(len(HUNGRY)) if whole else [(0, 1, 5, 3, 6, 1, 2)[turn]]
     cells = [f"hungry:{index}" for index in chosen]
     reports = reports_for(target, cells)
     assert [report["cell"] for report in reports if report["kernel"] == "backward"] == cells

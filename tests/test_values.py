@@ -135,6 +135,7 @@ def test_the_default_eps_is_float32s(target, dtype):
 @pytest.mark.parametrize(
     "wanted", [w for w in itertools.product([0, 1], repeat=5) if any(w)], ids=str
 )
+@pytest.mark.sampled(3, only="interpreted")
 def test_every_subset_of_gradients(target, wanted):
     tensors = [target.randn(*shape) for shape in [(5, 24)] * 2 + [(24,)] * 3]
     tensors[3][2] = 0  # a zero in the weight

@@ -113,6 +113,7 @@ def test_scripted_modules(name, jit):
 
 
 @forms
+@pytest.mark.sampled(4)
 def test_tracers_and_transforms(case):
     call, tensors = call_of(case, "cpu")
     expected = call(*tensors)
