@@ -106,7 +106,7 @@ def test_other_gpus_in_every_regime(target):
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=SLOW)], ids=["some", "all"])
 @pytest.mark.parametrize("target", DEVICES)
 def test_mixed_types_and_every_option_fit(target, whole):
-    """By default each GPU gets one call. The first two need a smaller tile on the first two GPUs."""
+    """By default each GPU gets one call. The first two GPUs get ones that need a smaller tile."""
     turn = list(DEVICES).index(target)
     chosen = range(len(HUNGRY)) if whole else [(0, 1, 5, 3, 6, 1, 2)[turn]]
     cells = [f"hungry:{index}" for index in chosen]
