@@ -100,7 +100,7 @@ def test_second_derivatives(native):
         firsts = torch.autograd.grad(model(*leaves).sum(), leaves, create_graph=True)
         seconds.append(torch.autograd.grad(sum(g.square().sum() for g in firsts), leaves))
     assert_close(*seconds, rtol=1e-3, atol=1e-3)
-    assert native.calls["rotary"] == 2
+    assert native.calls["rotary"] == 4  # forward, and the backward that makes no graph
 
 
 X, TABLE = torch.ones(2, 3, 8), torch.ones(3, 8)
