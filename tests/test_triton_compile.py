@@ -145,7 +145,8 @@ def test_glu_and_rotary(target, cells):
 def test_glu_and_rotary_on_the_benchmarks_cells():
     for report in reports_for("sm_90", ["glu:bfloat16:4096", "rotary_norm:bfloat16:128:16"]):
         assert not (report["spilled"] or report["recompiled"]), report
-        assert report["kernel"] == "finish" or report["loads"] == report["stores"] == [128], report
+        assert report["loads"] == [128], report
+        assert report["kernel"] == "finish" or 128 in report["stores"], report  # and a partial's
 
 
 def test_the_width_sharded_phases():

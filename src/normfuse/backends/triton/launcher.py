@@ -130,7 +130,7 @@ class Launcher:
             if not tensor.data_ptr():
                 raise ValueError(f"normfuse: expected {name} to have storage")
             if f"{name}_0_stride" in self._strides:
-                steps |= _broadcast_strides(name, tensor)
+                steps |= _broadcast_strides(str(name), tensor)
             elif not tensor.is_contiguous():
                 dense = tensor.stride(-1) == 1 or tensor.size(-1) == 1
                 if dense and f"{name}_stride" in self._strides:

@@ -71,9 +71,9 @@ def tiles(operation: Operation, direction: str, gpu: Gpu) -> list[Tile]:
 
 
 def _by_rule(operation: Operation, direction: str, gpu: Gpu) -> Tile:
-    if operation.KERNEL == "rotary":  # a whole row, of which a thread has a few elements
+    if operation.KERNEL == "rotary":  # a whole row, with a vector of each half for a thread
         block = power_of_two(operation.width)
-        return Tile(max(1, 1024 // block), block, min(max(128, block // 8), _MOST_THREADS))
+        return Tile(max(1, 2048 // block), block, max(128, block // 16))
     if not isinstance(operation, Norm):
         block = min(512, power_of_two(operation.width))
         return Tile(2048 // block, block, 256)

@@ -78,7 +78,8 @@ class Cell(NamedTuple):
         function, options, without, *_ = OPERATIONS[self.operation]
         shape: tuple[int, ...] = (self.rows, self.width)
         more: dict[str, Any] = {}
-        span, of_scale = self.span or self.rows, None
+        span = self.span or self.rows
+        of_scale: tuple[int, ...] | None = None
         if self.operation == "channels":
             shape = (self.rows // span, self.width, span)
         elif self.operation == "adaptive":

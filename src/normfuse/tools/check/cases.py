@@ -294,7 +294,8 @@ def _layers() -> Iterator[Case]:
 
     def turned(function: str, shape: Any, table: Any, *others: Any, **more: Any) -> Case:
         more["frozen"] = (*TABLES, *more.get("frozen", ()))
-        return Case("rotary", function, shape, *others, residual_shape=table, **more)
+        more["residual_shape"] = table
+        return Case("rotary", function, shape, *others, **more)
 
     heads, pairs = (2, 3, 7, 64), {"interleaved": True}
     for function in ("rotary", "rotary_rms_norm", "rotary_layer_norm"):
