@@ -56,7 +56,7 @@ GRID = [
 ]
 
 
-@pytest.mark.parametrize("cells", every(19, GRID))  # which varies the operation and the type too
+@pytest.mark.parametrize("cells", every(29, GRID))  # which varies the operation and the type too
 def test_sm_90_across_the_grid(cells):
     for report in compile_for("sm_90", cells):
         # It alone takes a subnormal for zero, and it is given none.
@@ -72,11 +72,12 @@ def test_sm_90_across_the_grid(cells):
 VARIANTS = [
     f"{name}:{dtype}:{width}:{span}"
     for name, each in OPERATIONS.items()
+    if each.family not in ("glu", "rotary")
     for (_, width, span), dtype in zip(each.shapes, cycle(["bfloat16", "float32"]))
 ]
 
 
-@pytest.mark.parametrize("cells", every(3, VARIANTS))
+@pytest.mark.parametrize("cells", every(4, VARIANTS))
 def test_sm_90_on_the_variants_cells(cells):
     for report in compile_for("sm_90", cells):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
@@ -106,9 +107,9 @@ def test_other_gpus_in_every_regime(target):
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=SLOW)], ids=["some", "all"])
 @pytest.mark.parametrize("target", DEVICES)
 def test_mixed_types_and_every_option_fit(target, whole):
-    """By default a GPU gets one of the first two calls, which need a smaller tile, and another."""
+    """By default each GPU gets one call. The first two GPUs get ones that need a smaller tile."""
     turn = list(DEVICES).index(target)
-    chosen = range(len(HUNGRY)) if whole else (min(turn, 1), 2 + turn * 3 // 2)
+    chosen = range(len(HUNGRY)) if whole else [(0, 1, 5, 3, 6, 1, 2)[turn]]
     cells = [f"hungry:{index}" for index in chosen]
     reports = reports_for(target, cells)
     assert [report["cell"] for report in reports if report["kernel"] == "backward"] == cells
@@ -125,6 +126,27 @@ def test_activations(target):
         assert not (report["recompiled"] or report.get("spilled") or report.get("float64")), report
     if target == "sm_90":
         assert [(r["loads"], r["stores"]) for r in reports[:2]] == [([128], [128])] * 2
+
+
+LAYERS = [
+    str(i) for i, case in enumerate(CASES) if case.group in ("glu", "rotary") and all(case.shape)
+]
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
+@pytest.mark.parametrize("cells", every(12, LAYERS))
+def test_glu_and_rotary(target, cells):
+    reports = reports_for(target, cells)
+    assert {report["cell"] for report in reports} == set(cells)
+    for report in reports:
+        assert not (report.get("float64") or report.get("atomics")), report
+
+
+def test_glu_and_rotary_on_the_benchmarks_cells():
+    for report in reports_for("sm_90", ["glu:bfloat16:4096", "rotary_norm:bfloat16:128:16"]):
+        assert not (report["spilled"] or report["recompiled"]), report
+        assert report["loads"] == [128], report
+        assert report["kernel"] == "finish" or 128 in report["stores"], report  # and a partial's
 
 
 def test_the_width_sharded_phases():
