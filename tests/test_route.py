@@ -135,6 +135,17 @@ def test_the_first_step_of_a_process_can_be_checkpointed():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_a_first_call_after_the_main_thread_has_ended():
+    code = """if True:
+        import threading, torch, normfuse
+        def serve():
+            threading.main_thread().join()
+            with torch.autocast("cpu"):
+                print(normfuse.rms_norm(torch.ones(2), 2, eps=0.0).tolist())
+        threading.Thread(target=serve).start()"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[1.0, 1.0]\n"
+
+
 def mlp_of(device):
     weights = [torch.randn(shape, device=device) for shape in ((9, 24), (24,), (4, 24), (4,))]
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from numbers import Integral, Number
 from typing import Any
 
@@ -138,8 +138,11 @@ def torch_out_dtype(center: bool, dtype: torch.dtype, device: torch.device) -> t
 def autocast_matters() -> bool:
     """Whether it changes the dtype of any norm on the CPU. So far, no release of torch does."""
     cpu, halves = torch.device("cpu"), KERNEL_DTYPES[1:]
-    calls = itertools.product((False, True), KERNEL_DTYPES, halves)
-    return any(_under_autocast(center, dtype, cpu, low) != dtype for center, dtype, low in calls)
+    for center, dtype, low in itertools.product((False, True), KERNEL_DTYPES, halves):
+        with torch.autocast("cpu", low):
+            if _result_dtype(center, dtype, cpu) != dtype:
+                return True
+    return False
 
 
 @functools.cache
@@ -147,11 +150,16 @@ def _under_autocast(
     center: bool, dtype: torch.dtype, device: torch.device, low: torch.dtype
 ) -> torch.dtype:
     """Asked in another thread, so that whoever watches this one sees the same cold and warm."""
-    with ThreadPoolExecutor(1) as pool:
-        found: torch.dtype = pool.submit(
-            torch.autocast(device.type, low)(_result_dtype), center, dtype, device
-        ).result()
-    return found
+    found: list[torch.dtype] = []
+
+    def ask() -> None:
+        with torch.autocast(device.type, low):
+            found.append(_result_dtype(center, dtype, device))
+
+    thread = threading.Thread(target=ask)  # an executor takes no work once the main thread ends
+    thread.start()
+    thread.join()
+    return found[0]
 
 
 def _result_dtype(center: bool, dtype: torch.dtype, device: torch.device) -> torch.dtype:

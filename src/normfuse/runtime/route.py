@@ -166,10 +166,8 @@ def _miss(
         return Call(operation, backend, strict, watcher, compiled=False).run(*operands, out, seed)
     call = bound.bind(operation, backend, strict, device)
     # A tensor's value could change. And the CPU's key is spared asking about autocast.
-    keyed = not _holds_a_tensor(options) and not (
-        device.type == "cpu" and checks.autocast_matters()
-    )
-    if key is not None and keyed:
+    keyed = key is not None and not _holds_a_tensor(options)
+    if keyed and not (device.type == "cpu" and checks.autocast_matters()):
         bound.remember(key, call)
     return call.run(*operands, out, seed)
 
