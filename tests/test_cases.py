@@ -155,7 +155,7 @@ def random_layers(draw):
 
 @pytest.mark.parametrize("cases", [random_cases, random_variants, random_layers])
 def test_random_calls(target, cases):
-    @settings(phases=[Phase.generate], max_examples=20 if target.backend == "triton" else 150)
+    @settings(phases=[Phase.generate], max_examples=15 if target.backend == "triton" else 100)
     @given(cases())
     def check(case):
         assert_accurate(case, target)

@@ -174,10 +174,8 @@ def test_the_grids_are_whole():
     assert len(grids.grid(CPU)) == 3 * (5 * 8 + 17)
     gpu = grids.grid(torch.device("cuda"))
     assert len(gpu) == 3 * (5 * 16 + 17)
-    assert (
-        sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in gpu if not cell.span)
-        == 5 * 3 * 12
-    )
+    norms = [cell for cell in gpu if not cell.span and cell.operation != "glu"]
+    assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in norms) == 5 * 3 * 12
 
 
 def test_results_of_the_first_format_open(tmp_path):

@@ -29,7 +29,12 @@ def inputs_for(name):
 @pytest.mark.parametrize(
     ("name", "norms", "kinds"),
     [
-        ("google-bert/bert-base-uncased", 25, {"layer_norm", "residual", "attention", "mlp"}),
+        pytest.param(  # MiniLM is a smaller BERT
+            "google-bert/bert-base-uncased",
+            25,
+            {"layer_norm", "residual", "attention", "mlp"},
+            marks=pytest.mark.slow,
+        ),
         ("sentence-transformers/all-MiniLM-L6-v2", 13, {"residual", "mlp", "unpad"}),
         ("distilbert/distilgpt2", 13, {"layer_norm", "attention", "mlp"}),
         ("google-t5/t5-small", 32, {"rms_norm"}),

@@ -105,9 +105,12 @@ def test_other_gpus_in_every_regime(target):
 
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=SLOW)], ids=["some", "all"])
-@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=[SLOW] * (name in ("sm_89", "sm_90", "sm_100"))) for name in DEVICES],
+)
 def test_mixed_types_and_every_option_fit(target, whole):
-    """By default each GPU gets one call. The first two GPUs get ones that need a smaller tile."""
+    """By default a GPU gets one call. The first two GPUs get ones that need a smaller tile."""
     turn = list(DEVICES).index(target)
     chosen = range(len(HUNGRY)) if whole else [(0, 1, 5, 3, 6, 1, 2)[turn]]
     cells = [f"hungry:{index}" for index in chosen]
