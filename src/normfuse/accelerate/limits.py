@@ -9,7 +9,7 @@ from normfuse.accelerate import swap
 
 # A block's operands are measured against the first two, and an activation's against the others.
 # The GPU's is an estimate.
-_FEWEST_IN_TRAINING, _FEWEST_IN_EVAL = 1 << 12, 1 << 15
+_FEWEST_IN_TRAINING, _FEWEST_IN_EVAL = 1 << 14, 1 << 19
 _FEWEST_DROPPED, _FEWEST_UNDROPPED, _FEWEST_ON_GPU = 1 << 14, 1 << 19, 1 << 22
 
 
