@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from normfuse import accelerate, report, restore, verify
 from normfuse.accelerate import limits, norms
+from normfuse.accelerate.rules import add_norm
 from normfuse.compat import apex, open_lm, protenix
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
@@ -171,7 +172,7 @@ def sums(monkeypatch):
         return function(*args, **kwargs)
 
     for name in ("add_layer_norm", "add_rms_norm"):
-        monkeypatch.setattr(norms, name, functools.partial(noted, getattr(norms, name)))
+        monkeypatch.setattr(add_norm, name, functools.partial(noted, getattr(add_norm, name)))
     return found
 
 

@@ -7,7 +7,7 @@ from normfuse.accelerate import limits
 
 def lift_limits(monkeypatch):
     def pays(block, shape, on_cpu, function, dropout_p):
-        return function not in ("identity", "relu") or dropout_p > 0
+        return function.startswith("gelu") or (function in ("identity", "relu") and dropout_p > 0)
 
     monkeypatch.setattr(limits, "activation_pays", pays)
     monkeypatch.setattr(limits, "_FEWEST_IN_TRAINING", 1)

@@ -47,6 +47,10 @@ class Audit(TorchFunctionMode):
         self.allowed, self.names, self.numbers = allowed, set[str](), set[float]()
         self.paused, self._is_fixed = False, is_fixed
 
+    def leading_index(self, x: Tensor, index: Any) -> Any:
+        """The part of an index that may take nothing away."""
+        return index
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -55,7 +59,7 @@ class Audit(TorchFunctionMode):
             return func(*args, **kwargs)
         if name not in self.allowed:
             raise Declined(f"it uses {name}")
-        if name == "getitem" and not _only_adds_dimensions(args[1]):
+        if name == "getitem" and not _only_adds_dimensions(self.leading_index(*args)):
             raise Declined("it takes a part of a tensor")
         if name not in RESHAPES:
             refuse_lengths(*args, *kwargs.values())

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from normfuse.accelerate import limits, norms, roles, stock, swap
-from normfuse.accelerate.rewriting import calls, outline
+from normfuse.accelerate.rewriting import calls, links, outline
+from normfuse.accelerate.rewriting.deferred import computed
 from normfuse.accelerate.rewriting.engine import Frame
 from normfuse.accelerate.rewriting.outline import Outline, Step
 from normfuse.accelerate.rules import REWRITER, in_place
@@ -35,8 +36,8 @@ def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _sequential(module: Any, input: Any) -> Any:
     frame = Frame(REWRITER, module)
     for child in module:
-        input = calls.call(frame, True, child, input)
-    return calls.computed(input)
+        input = calls.call(frame, links.STRAIGHT, child, input)
+    return computed(input)
 
 
 def steps(module: nn.Module) -> Sequence[Step] | str:
@@ -65,7 +66,7 @@ def examine(module: nn.Module, place: Place) -> list[Finding]:
     cast = {roles.beneath_wrappers(child) for child in children}
     kinds = {
         "residual": len(children) > 1 and any(map(norms.takes_sums, children)),
-        "mlp": "linear" in cast and not cast.isdisjoint(roles.GELUS.values()),
+        "mlp": "linear" in cast and not cast.isdisjoint(roles.GATES),
     }
     return [Finding(kind, False, found) for kind, likely in kinds.items() if likely]
 

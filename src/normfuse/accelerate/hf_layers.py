@@ -21,6 +21,7 @@ from normfuse.runtime.private.modules import hooks_of
 
 ZEROS_ONLY = "zeros"  # in place of "unpad": stock's work, with the same zeros for padding
 _ARGUMENTS = ("hidden_states", "attention_mask")
+_POSITIONS = ("position_ids", layer_probe.TABLES)
 
 
 def _examine(module: nn.Module, place: Place) -> list[Finding]:
@@ -81,18 +82,23 @@ def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The layer's result from the real tokens alone, if there is padding and nothing needs it."""
     options = {name: value for name, value in kwargs.items() if name not in _ARGUMENTS}
-    others = [*args, *(value for name, value in options.items() if name != "position_ids")]
+    others = [*args, *(value for name, value in options.items() if name not in _POSITIONS)]
     if not all(value is None or isinstance(value, (bool, int)) for value in others):
         return None
-    real, only_padding = _real_tokens(x, mask)
-    if real is None or not only_padding:
+    real, only_padding, windowed = _real_tokens(x, mask)
+    if real is None or not (only_padding or windowed):
+        return None
+    tables = options.get(layer_probe.TABLES)
+    if tables is not None and not _are_tables(tables, real):
         return None
     packing = Packing.of(real)
     if not 0 < len(packing.places) < real.numel() or layer_probe.obstacle(layer, "unpad"):
         return None
     if (positions := options.get("position_ids")) is not None:
         options["position_ids"] = packing.pack(positions.expand(real.shape))
-    request = Request(packing, mask, frozenset(options))
+    if tables is not None:
+        options[layer_probe.TABLES] = layer_probe.packed_tables(packing, tables)
+    request = Request(packing, mask, frozenset(options), windowed=not only_padding)
     result = _run(layer, packing.pack(x), None, *args, **options, **{KEYWORD: request})
     if request.calls != 1:
         raise RuntimeError(
@@ -101,6 +107,12 @@ def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) ->
         )
     swap.note(layer, "unpad", "attention")
     return packing.unpack(result)
+
+
+def _are_tables(tables: object, real: Tensor) -> bool:
+    """Whether they are rotary tables, with a row for each token."""
+    shapes = (real.shape, (1, real.shape[1]))
+    return type(tables) is tuple and all(served(t) and t.shape[:-1] in shapes for t in tables)
 
 
 def _recorded(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,23 +134,35 @@ def _looked_into(inside: list[nn.Module], attentions: list[Any], kwargs: dict[st
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 
-def _real_tokens(hidden_states: Tensor, mask: object) -> tuple[Tensor | None, Any]:
-    """Which tokens are seen, and whether the mask, [batch, 1, queries, keys], says only that."""
+def _real_tokens(hidden_states: Tensor, mask: object) -> tuple[Tensor | None, Any, Any]:
+    """From a mask, [batch, 1, queries, keys]: which tokens are seen.
+
+    Then whether it says only that, and whether it says only that and a sliding window.
+    """
     if not isinstance(mask, Tensor) or mask.ndim != 4 or hidden_states.ndim != 3:
-        return None, False
+        return None, False, False
     if (mask.shape[0], mask.shape[3]) != hidden_states.shape[:2] or mask.requires_grad:
-        return None, False
-    first = mask[:, :1, :1]
-    only_padding = (mask == first).all()
-    if mask.dtype == torch.bool:
-        return first[:, 0, 0], only_padding
-    real = first == 0
-    return real[:, 0, 0], only_padding & (real | (first <= -10000)).all()
+        return None, False, False
+    boolean = mask.dtype == torch.bool
+    seen = mask if boolean else mask == 0
+    plain = True if boolean else (seen | (mask <= -10000)).all()
+    if mask.shape[2] != mask.shape[3]:
+        return seen[:, 0, 0], (seen == seen[:, :1, :1]).all() & plain, False
+    real = seen[:, 0].diagonal(0, 1, 2)
+    places = torch.arange(mask.shape[3], device=mask.device)
+    distances = (places[:, None] - places).abs()
+    near = distances <= (distances * seen.any(0).any(0)).max()
+    keys = real[:, None, None]
+    return real, (seen == keys).all() & plain, (seen == keys & near).all() & plain
 
 
 def _zeroed(result: Any, mask: object) -> Any:
-    real, only_padding = _real_tokens(result, mask) if isinstance(result, Tensor) else (None, False)
-    return result if real is None else result.masked_fill((~real & only_padding)[..., None], 0)
+    if not isinstance(result, Tensor):
+        return result
+    real, only_padding, windowed = _real_tokens(result, mask)
+    if real is None:
+        return result
+    return result.masked_fill((~real & (only_padding | windowed))[..., None], 0)
 
 
 HANDLER = swap.Handler(_examine, _forward, _recorded, notes_for_itself=True)

@@ -32,6 +32,8 @@ _SETTINGS = {type(None), bool, int, float, str, FunctionType}
 _RANDOM = re.compile("rand|bernoulli|dropout|multinomial|^normal$|uniform|poisson|gumbel|rrelu")
 _PADDING = ("1111111", "0011111", "1110000", "1010110")
 
+TABLES = "position_embeddings"  # the keyword by which a layer gets its rotary tables
+
 _verdicts: dict[Hashable, str] = {}
 
 
@@ -47,6 +49,10 @@ def obstacle(layer: nn.Module, kind: str) -> str:
             _verdicts.clear()
         verdict = _verdicts[key] = probing.isolated(lambda: _probe(layer, kind))
     return verdict
+
+
+def packed_tables(packing: Packing, tables: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(packing.pack(table.expand(*packing.real.shape, -1)) for table in tables)
 
 
 def _description(module: nn.Module, ignored: str | None) -> Hashable:
@@ -128,13 +134,18 @@ def _probe(layer: nn.Module, kind: str) -> str:
     mask = x.new_zeros(real.shape).masked_fill(~real, -1e30)
     mask = mask[:, None, None].expand(-1, 1, real.shape[1], -1)
     request = registry.Request(packing if kind == "unpad" else None, mask, dropout=False)
+    options = {}
+    if TABLES in inspect.signature(twin.forward).parameters and hasattr(attention, "head_dim"):
+        options[TABLES] = tuple(noise(2, 1, real.shape[1], attention.head_dim, seed=1))
     with torch.no_grad(), _NoRandomness():
-        expected = twin(x, mask)
+        expected = twin(x, mask, **options)
         if not isinstance(expected, Tensor):
             raise Declined("it returns more than its hidden states")
         swap.apply(attention, "hf_attention", ("attention",))
         arguments = (packing.pack(x), None) if kind == "unpad" else (x, mask)
-        got = twin(*arguments, **{registry.KEYWORD: request})
+        if kind == "unpad" and options:
+            options[TABLES] = packed_tables(packing, options[TABLES])
+        got = twin(*arguments, **options, **{registry.KEYWORD: request})
     got = got if kind == "unpad" else packing.pack(got)
     if request.calls != 1 or distance(got, packing.pack(expected)) > 1e-5:
         raise Declined("it mixes tokens other than by plain attention")

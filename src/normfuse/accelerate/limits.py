@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from normfuse.accelerate import swap
+from normfuse.ops.curves import ACTIVATIONS
 
 # A block's operands are measured against the first two, and an activation's against the others.
 # The GPU's is an estimate.
@@ -32,6 +33,8 @@ def activation_pays(
     block: nn.Module, shape: Sequence[int], on_cpu: bool, function: str, dropout_p: float
 ) -> bool:
     elements = math.inf if swap.is_verified(block) else math.prod(shape)
+    if function not in ACTIVATIONS:
+        return False
     if function in ("identity", "relu") and not (dropout_p and on_cpu):
         return False
     if not on_cpu:  # a GPU's own GELU runs at memory speed, so only dropout leaves passes to save

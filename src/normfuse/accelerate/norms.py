@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,8 @@ from normfuse.accelerate import formulas, overwritten, roles, stock, swap
 from normfuse.accelerate.formulas import Call, Formula
 from normfuse.accelerate.spying import Memo
 from normfuse.accelerate.swap import Finding, Place, served
-from normfuse.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from normfuse.functional import layer_norm, rms_norm
+from normfuse.ops import checks
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.modules import attribute, is_leaf
 
@@ -91,7 +92,7 @@ def _examine_other(module: nn.Module, place: Place | None = None) -> list[Findin
 
 
 def takes_sums(module: object) -> bool:
-    """Whether `after_addition` is likely to accept the module, once it has no hooks."""
+    """Whether `form_of` is likely to accept the module, once it has no hooks."""
     if not isinstance(module, nn.Module) or not is_leaf(module):
         return False
     if found := _examine_torch(module):
@@ -107,25 +108,47 @@ def is_norm(module: nn.Module) -> bool:
     return any(found.fusable for examine in examiners for found in examine(module))
 
 
-class AddNorm(NamedTuple):
-    function: Callable[..., Any]  # an add norm, with the module's parameters and options
-    dense: bool  # whether stock's result is contiguous, whatever its input's strides
+def is_known(module: nn.Module) -> bool:
+    """Whether it has been taken for a norm already. This is quick, and probes nothing."""
+    forward = swap.original_class(module).forward
+    return forward in _TORCH or forward in _OURS or "norm" in (swap.handler_of(module) or "")
 
 
-def after_addition(
+class Form(NamedTuple):
+    """What a norm over the last dimension computes, for a kernel that does more around it."""
+
+    center: bool
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float | None
+    weight_offset: float
+    round_before_weight: bool
+    out_dtype: torch.dtype
+    save_output: bool
+    layout: str  # of stock's result, as in Formula
+
+    def arguments(self) -> dict[str, Any]:
+        """The keywords that the add norms and the rotary norms share."""
+        names = ("weight", "eps", "weight_offset", "round_before_weight", *["bias"] * self.center)
+        return {name: getattr(self, name) for name in names}
+
+
+def form_of(
     norm: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> AddNorm | None:
-    """What computes the module's result for a sum of this sort, if it need not be called."""
+) -> Form | None:
+    """The module's form for an input of this sort, if it is a norm that need not be called."""
     if not isinstance(norm, nn.Module) or not is_leaf(norm) or not roles.is_plain(norm):
         return None
     forward, width = swap.original_class(norm).forward, shape[-1]
-    options: dict[str, Any]
     if (center := _OURS.get(forward, _torch_centers(norm))) is not None:
         if tuple(attribute(norm, "normalized_shape")) != (width,):
             return None
         weight, bias = attribute(norm, "weight"), attribute(norm, "bias") if center else None
-        options = {"eps": norm.eps, "save_output": forward in _OURS and norm.save_output}
-        dense = center
+        form = Form(
+            center, weight, bias, attribute(norm, "eps"), 0.0, False,
+            checks.torch_out_dtype(center, dtype, device),
+            forward in _OURS and attribute(norm, "save_output"), "dense" if center else "unknown",
+        )  # fmt: skip
     else:
         if stock.is_torchs(forward) or not _fits_a_probe(len(shape), width):
             return None
@@ -133,28 +156,19 @@ def after_addition(
         formula, attributes = _formula(norm, call)
         if isinstance(formula, str) or formula.rounding not in ("once", "normalized"):
             return None
-        weight, bias = attributes.get(formula.weight), attributes.get(formula.bias)
-        options = {
-            "eps": formula.eps,
-            "weight_offset": formula.offset,
-            "round_before_weight": formula.rounding == "normalized",
-            "out_dtype": formula.out_dtype,
-            "save_output": formula.save_output,
-        }
-        center, dense = formula.center, formula.layout == "dense"
-    for each in (weight, bias):
+        form = Form(
+            formula.center, attributes.get(formula.weight), attributes.get(formula.bias),
+            formula.eps, formula.offset, formula.rounding == "normalized", formula.out_dtype,
+            formula.save_output, formula.layout,
+        )  # fmt: skip
+    for each in (form.weight, form.bias):
         if each is not None and not (
             roles.are_plain(each)
             and (each.shape, each.device) == ((width,), device)
             and each.dtype in KERNEL_DTYPES
         ):
             return None
-    swap.note(norm, *swap.kinds_of(norm))
-    if center:
-        return AddNorm(
-            functools.partial(add_layer_norm, weight=weight, bias=bias, **options), dense
-        )
-    return AddNorm(functools.partial(add_rms_norm, weight=weight, **options), dense)
+    return form
 
 
 def _fits_a_probe(ndim: int, width: int) -> bool:
@@ -262,14 +276,9 @@ def _gated_norm(
         return NotImplemented
     formula, attributes = _recognised(module, x, -1, gate.dtype)
     # Elementwise code would keep the order of permuted dimensions.
-    if isinstance(formula, str) or not (_in_order(x) and _in_order(gate)):
+    if isinstance(formula, str) or not (swap.in_order(x) and swap.in_order(gate)):
         return NotImplemented
     return formula.gated(overwritten.safe_to_save(x), overwritten.safe_to_save(gate), attributes)
-
-
-def _in_order(tensor: Tensor) -> bool:
-    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-    return strides == sorted(strides, reverse=True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,23 +13,25 @@ from normfuse.accelerate.spying import Memo, Spy, refuse_tensors
 from normfuse.runtime.private.modules import attribute, is_hooked, is_leaf, registered
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
-FUNCTION_NAMES = ("gelu", "relu", "dropout")
+GATES = (*GELUS.values(), "silu", "sigmoid")  # the functions of `glu`
+FUNCTION_NAMES = ("gelu", "relu", "dropout", "silu", "sigmoid")
 _FUNCTIONS = {name: stock.function(name) for name in (*FUNCTION_NAMES, "linear")}
 _FUNCTION_ROLES = {id(_FUNCTIONS[name]): name for name in FUNCTION_NAMES}
+_FUNCTION_ROLES[id(stock.builtin(torch.sigmoid))] = "sigmoid"
 _FORWARDS = {
     stock.forward(kind): kind.__name__.lower()
-    for kind in (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU)
+    for kind in (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
 }
-_ALLOWED = ARITHMETIC | {"gelu", "erf", "tanh", "sigmoid"}
+_ALLOWED = ARITHMETIC | {"gelu", "erf", "tanh", "sigmoid", "silu"}
 _PLAIN = (nn.Parameter, Tensor, type(None))
 
-_gelus = Memo[str]()
+_curves = Memo[str]()
 
 
 class Callee(NamedTuple):
     """A live callee, with its arguments after the first."""
 
-    # "linear", "dropout", "identity", "relu", a value of GELUS, or "other" if it must be called.
+    # "linear", "dropout", "identity", "relu", one of GATES, or "other" if it must be called.
     role: str
     function: Any
     args: tuple[Any, ...]
@@ -45,6 +47,8 @@ def callee(parent: nn.Module, function: Any, args: Any, kwargs: Any) -> Callee:
             role = _of_forward(function)
             if role == "dropout":
                 p, training, in_place = (getattr(function, n) for n in ("p", "training", "inplace"))
+            elif role in ("relu", "silu"):
+                in_place = vars(function).get("inplace", False)
             elif role == "linear":
                 parameters = attribute(function, "weight"), attribute(function, "bias")
                 role = role if are_plain(*parameters) else "other"
@@ -65,6 +69,8 @@ _SIGNATURES: dict[str, Any] = {
     "dropout": lambda p=0.5, training=True, inplace=False: ("dropout", p, training, inplace),
     "gelu": lambda *, approximate="none": (GELUS[approximate], 0.0, False, False),
     "relu": lambda inplace=False: ("relu", 0.0, False, inplace),
+    "silu": lambda inplace=False: ("silu", 0.0, False, inplace),
+    "sigmoid": lambda: ("sigmoid", 0.0, False, False),
 }
 
 
@@ -92,27 +98,30 @@ def _of_forward(child: Any) -> str:
     if role := _FORWARDS.get(forward):
         if role != "identity" and getattr(F, role) is not _FUNCTIONS[role]:
             return "other"
+        if role == "sigmoid" and id(torch.sigmoid) not in _FUNCTION_ROLES:
+            return "other"
         return GELUS.get(child.approximate, "other") if role == "gelu" else role
     if not is_leaf(child) or next(child.parameters(), None) is not None or stock.is_torchs(forward):
         return "other"
-    found = _gelus.get(child, forward, torch.is_autocast_enabled("cuda"), _probe_gelu)[0]
-    return found if found in GELUS.values() else "other"
+    found = _curves.get(child, forward, torch.is_autocast_enabled("cuda"), _probe_curve)[0]
+    return found if found in GATES else "other"
 
 
-def _probe_gelu(spy: Spy, autocast_on_gpu: bool) -> str:
+def _probe_curve(spy: Spy, autocast_on_gpu: bool) -> str:
     audit = Audit(_ALLOWED - CASTS)  # so its result has its input's dtype, whatever that is
     forward = spy.method(audit, refuse_tensors)
     scales = torch.tensor([[0.1], [2.0], [20.0]], dtype=torch.float32)
     x = (probing.noise(2, 3, 50) * scales).requires_grad_()
     with probing.unchanged(x), audit:
         y = forward(x)
-    if autocast_on_gpu and audit.names != {"gelu"}:
+    if autocast_on_gpu and not audit.names <= {"gelu", "silu", "sigmoid"}:
         raise Declined("autocast may run a part of it in float32")
     ones = torch.ones_like(x)
     theirs = (y, *probing.gradients(y, [x], ones))
-    for approximate, name in GELUS.items():
-        exact = torch.ops.aten.gelu(x, approximate=approximate)
+    aten = torch.ops.aten
+    curves = {name: aten.gelu(x, approximate=approximate) for approximate, name in GELUS.items()}
+    for name, exact in (curves | {"silu": aten.silu(x), "sigmoid": aten.sigmoid(x)}).items():
         ours = (exact, *probing.gradients(exact, [x], ones))
         if all(torch.allclose(a, b, 1e-6, 5e-6) for a, b in zip(theirs, ours, strict=True)):
             return name
-    raise Declined("it is no GELU")
+    raise Declined("it is no known activation")

@@ -75,12 +75,18 @@ class Spy:
         """The function, with a stand-in for the module as its first argument.
 
         `substitute` is given the path and value of each tensor and child, for a replacement.
-        `replacements` holds functions to call in place of others.
+        `replacements` holds functions to call in place of others, and globals by name.
         """
+        return functools.partial(self.copy(audit, substitute, replacements), self._self)
+
+    def copy(
+        self, audit: Audit, substitute: Substitute, replacements: Mapping[Any, Any] | None = None
+    ) -> Any:
+        """The same for a function that is no method."""
         self._allowed, self._substitute = audit.allowed | _AUTOCAST_QUERIES, substitute
         self._replacements = {attribute: _any_attribute, **(replacements or {})}
         self._self = self._stand_in(self.module, "self", "")
-        return functools.partial(self._shown(self.function, "its forward", None), self._self)
+        return self._shown(self.function, "its forward", None)
 
     def _guarded(self, holder: object, name: str, read: Callable[[], Any]) -> Any:
         value = read()
@@ -164,6 +170,8 @@ class Spy:
 
     def _global(self, scope: dict[str, Any], owner: type | None, name: str) -> Any:
         value = self._guarded(scope, name, functools.partial(scope.get, name, _ABSENT))
+        if name in self._replacements:
+            return self._replacements[name]
         if value is not _ABSENT:
             return self._shown(value, name, None)
         own = {

@@ -17,6 +17,11 @@ def function(name: str) -> object:
     return _unpatched(getattr(F, name), F.__name__)
 
 
+def builtin(found: object) -> object:
+    """The same for a function that torch implements in C++."""
+    return found if isinstance(found, BuiltinFunctionType) else object()
+
+
 def _unpatched(found: Any, module: str) -> object:
     # `functools.wraps` copies a function's names, but not its globals.
     own = getattr(found, "__globals__", None) is vars(sys.modules[module])

@@ -139,6 +139,14 @@ def served(tensor: object) -> bool:
     )
 
 
+def in_order(tensor: Tensor) -> bool:
+    """Whether torch's elementwise operators give a contiguous result for it, as the kernels do."""
+    if tensor.is_contiguous():
+        return True
+    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    return 0 not in strides and strides == sorted(strides, reverse=True)
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     if any_autocast() and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)

@@ -40,6 +40,7 @@ swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
 # By each kind of work, the keyword of `accelerate` that asks for it.
 KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
 KEYWORDS |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), "norms")
+KEYWORDS |= {"rotary": "attention"}
 
 
 class Site(NamedTuple):
@@ -66,8 +67,9 @@ def accelerate(
     Args:
         norms: LayerNorms and RMSNorms of any class, recognised by what they compute.
         residuals: Bias, dropout, addition and norm as one kernel.
-        attention: SDPA where the call allows, and on the CPU, dropout that stores no mask.
-        mlp: Bias, GELU and dropout as one kernel, saving one hidden tensor for backward.
+        attention: Rotary embeddings, SDPA where the call allows, and on the CPU, dropout that
+            stores no mask.
+        mlp: An MLP's activation as one kernel, gated or not. Backward computes its result again.
         unpad: BERT-family encoders skip padding tokens, and return zeros for them.
     """
     flags = {"norms": norms, "residuals": residuals, "attention": attention, "mlp": mlp}

@@ -6,7 +6,7 @@ from normfuse.ops.add import AddNorm
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.declaration import Operation
 from normfuse.ops.gated import GatedNorm
-from normfuse.ops.glu import Glu
+from normfuse.ops.glu import Glu, PackedGlu
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.ops.width_sharded import ShardedAddNorm, ShardedPlainNorm
@@ -20,6 +20,7 @@ OPERATIONS: tuple[type[Operation], ...] = (
     SampleAdaptiveNorm,
     Activation,
     Glu,
+    PackedGlu,
     Rotary,
     RotaryNorm,
     ShardedPlainNorm,

@@ -1,5 +1,6 @@
 """The gated linear unit of a gated MLP: y = f(gate) * up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normfuse.ops import checks, curves
-from normfuse.ops.declaration import Named, Operand, Operation
+from normfuse.ops.declaration import Binder, Launcher, Named, Operand, Operation, Shape
 
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "sigmoid")
 
@@ -51,3 +52,68 @@ class Glu(Operation):
     @property
     def saves(self) -> tuple[str, ...]:
         return ("gate", "up")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedGlu(Operation):
+    """Of the two halves of one tensor, whose gradient is written in one piece."""
+
+    NAME, KERNEL = "packed_glu", "glu"
+    OPERANDS = (Operand("input"),)
+    KEY = "input.shape[-1]"
+
+    class Options(NamedTuple):
+        function: str
+        gate_first: bool
+
+    function: str
+    gate_first: bool
+
+    @classmethod
+    def validate(cls, function: str, given: Named, options: Any, out: Any) -> "PackedGlu":
+        input = given["input"]
+        columns = checks.last_dimension(function, tuple(input.shape))
+        dtypes = checks.dtypes_of(cls, function, given)
+        return cls(dtypes=dtypes, columns=columns, out_dtype=input.dtype, **options._asdict())
+
+    @property
+    def halved(self) -> Glu:
+        dtype, columns = self.out_dtype, (self.width // 2,)
+        return Glu(dtypes=(dtype, dtype), columns=columns, out_dtype=dtype, function=self.function)
+
+    @property
+    def halves(self) -> tuple[str, str]:
+        return ("gate", "up") if self.gate_first else ("up", "gate")
+
+    def _unpacked(self, given: Named) -> Named:
+        return {**given, **dict(zip(self.halves, given["input"].chunk(2, -1), strict=True))}
+
+    def forward(self, given: Named) -> dict[str, Any]:
+        return self.halved.forward(self._unpacked(given))
+
+    def backward(self, given: Named) -> dict[str, Tensor]:
+        found = self.halved.backward(self._unpacked(given))
+        return {"input": torch.cat([found[name] for name in self.halves], -1)}
+
+    @property
+    def saves(self) -> tuple[str, ...]:
+        return ("input",)
+
+    def describe(self, name: str) -> tuple[str, torch.dtype | None]:
+        """y is allocated from the input's shape, and dinput from dy's."""
+        per = {"y": "half", "dinput": "double"}.get(name)
+        return (per, self.out_dtype) if per else super().describe(name)
+
+    def shape_of(self, per: str, shape: Shape) -> Shape:
+        return (*shape[:-1], self.width // 2 if per == "half" else self.width)
+
+    def bind(self, binder: Binder, direction: str, names: Sequence[str | None]) -> Launcher:
+        parts = {"input": self.halves, "dinput": tuple("d" + name for name in self.halves)}
+        launch = binder(self.halved, direction, [p for n in names for p in parts.get(n or "", [n])])
+        packed = [name in parts for name in names]
+
+        def unpack(*tensors: Any) -> None:
+            pairs = zip(tensors, packed, strict=True)
+            launch(*[each for t, both in pairs for each in (t.chunk(2, -1) if both else (t,))])
+
+        return unpack

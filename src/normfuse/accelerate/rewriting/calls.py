@@ -1,36 +1,17 @@
-"""The sites that every rule shares: calls of children, and calls of the module's own methods."""
+"""The sites that every rule shares: calls of children, and products."""
 
 import ast
-from types import MethodType
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from normfuse.accelerate import roles, swap
-from normfuse.accelerate.rewriting import flow, outline
+from normfuse.accelerate import norms, roles, swap
+from normfuse.accelerate.rewriting import flow, links
+from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
 from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-
-
-class Deferred:
-    """Work that cannot fail and that nobody watches, held back for the next site to fuse."""
-
-    _result: Tensor | None = None
-
-    @property
-    def is_computed(self) -> bool:
-        return self._result is not None
-
-    def result(self) -> Tensor:
-        if self._result is None:
-            self._result = self.compute()
-        return self._result
-
-    def compute(self) -> Tensor:
-        raise NotImplementedError
-
-
-def computed(value: Any) -> Any:
-    return value.result() if isinstance(value, Deferred) else value
+from normfuse.accelerate.rewriting.links import Effect
+from normfuse.runtime.private.modules import is_hooked
 
 
 def is_operand(frame: Frame, value: object) -> bool:
@@ -40,33 +21,64 @@ def is_operand(frame: Frame, value: object) -> bool:
     return isinstance(value, Deferred)
 
 
-def call(frame: Frame, defer: bool, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+def handed(frame: Frame, defer: int, result: Any) -> Any:
+    """What a site returns for its result."""
+    if not isinstance(result, Deferred):
+        return result
+    if not defer or result.is_computed:
+        return result.result()
+    result.is_taken = False
+    if defer > links.STRAIGHT:
+        frame.waiting.append(result)
+    return result
+
+
+def announce(frame: Frame, callee: roles.Callee | None, x: object = None) -> None:
+    """Before any of the model's code runs: compute each waiting result that it might disturb."""
+    frame.waiting = [each for each in frame.waiting if not (each.is_taken or each.is_computed)]
+    for each in frame.waiting:
+        tensors = each.settle() if callee and not callee.in_place else None
+        if callee is None or tensors is None:
+            each.result()
+        elif callee.role == "other":
+            each.watch(tensors) if _spares(callee.function, x, tensors) else each.result()
+
+
+def _spares(child: object, x: object, tensors: Sequence[Tensor]) -> bool:
+    """Whether a child is a linear layer or a norm, of any class, that is given none of these."""
+    if not isinstance(child, nn.Module) or not isinstance(x, Tensor) or not swap.served(x):
+        return False
+    if not ("in_features" in vars(child) or norms.is_known(child)):
+        return False
+    if any(each.untyped_storage() is x.untyped_storage() for each in tensors):
+        return False
+    # Nothing would tell that a hook had changed such a tensor.
+    return not (any(map(Tensor.is_inference, tensors)) and any(map(is_hooked, child.modules())))
+
+
+def call(frame: Frame, defer: int, function: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, *args, **kwargs)`."""
-    if frame.kinds and is_operand(frame, x):
+    if frame.kinds and is_operand(frame, x := taken(x)):
         callee = roles.callee(frame.module, function, args, kwargs)
-        for kinds, _, on_call, _ in frame.rewriter.rules:
-            if on_call and any(kind in frame.kinds for kind in kinds):
-                if (result := on_call(frame, callee, x)) is not None:
-                    return result if defer else computed(result)
+        for rule in frame.rewriter.rules:
+            if rule.on_call and any(kind in frame.kinds for kind in rule.kinds):
+                if (result := rule.on_call(frame, callee, x)) is not None:
+                    return handed(frame, defer, result)
         x = computed(x)
+    if frame.waiting:
+        announce(frame, roles.callee(frame.module, function, args, kwargs), x)
     return function(x, *args, **kwargs)
 
 
-def _rewritten(frame: Frame, method: Any, defer: bool) -> Any:
-    """The rewritten form of whatever the attribute holds now, if that is still a method."""
-    if frame.kinds and type(method) is MethodType and method.__self__ is frame.module:
-        owner = swap.original_class(frame.module)
-        if rewritten := frame.rewriter.function(owner, method.__func__, defer):
-            return MethodType(rewritten, frame.module)
-    return method
-
-
-def _call_method(frame: Frame, defer: bool, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _rewritten(frame, method, defer)(*args, **kwargs)
-
-
-def _pass_method(frame: Frame, defer: bool, method: Any) -> Any:
-    return _rewritten(frame, method, False)
+def multiply(frame: Frame, defer: int, left: Any, right: Any) -> Any:
+    """`left * right`."""
+    left, right = taken(left), taken(right)
+    if frame.kinds and (is_operand(frame, left) or is_operand(frame, right)):
+        for rule in frame.rewriter.rules:
+            if rule.on_product and any(kind in frame.kinds for kind in rule.kinds):
+                if (result := rule.on_product(frame, left, right)) is not None:
+                    return handed(frame, defer, result)
+    return computed(left) * computed(right)
 
 
 def may_be_child(function: ast.expr, body: Body) -> bool:
@@ -77,21 +89,15 @@ def may_be_child(function: ast.expr, body: Body) -> bool:
 
 
 def _match(node: ast.expr, body: Body) -> Site | None:
-    if not isinstance(node, ast.Call):
-        parent = body.parents.get(node)
-        # A method that is handed to `checkpoint`, or to transformers' chunking.
-        if isinstance(parent, ast.Call) and parent.args[:1] == [node]:
-            return Site(_pass_method, [node]) if outline.method_of(body, node) else None
-        return None
-    function, arguments = node.func, [node.func, *node.args]
-    if outline.method_of(body, function):
-        return Site(_call_method, arguments, node.keywords)
-    if not node.args or isinstance(node.args[0], ast.Starred):
-        return None
-    known = getattr(function, "attr", getattr(function, "id", None)) in roles.FUNCTION_NAMES
-    unary = len(node.args) == 1 and not node.keywords
-    if (known and flow.is_pure(function)) or (unary and may_be_child(function, body)):
-        return Site(call, arguments, node.keywords, node.args[:1], [function])
+    match node:
+        case ast.BinOp(left, ast.Mult(), right) if flow.may_be_tensors(left, right):
+            return Site(multiply, [left, right], operands=[left, right])
+        case ast.Call(function, [first, *rest], keywords) if not isinstance(first, ast.Starred):
+            known = getattr(function, "attr", getattr(function, "id", None)) in roles.FUNCTION_NAMES
+            unary = not rest and not keywords
+            if (known and flow.is_pure(function)) or (unary and may_be_child(function, body)):
+                arguments = [function, first, *rest]
+                return Site(call, arguments, keywords, [first], [function], Effect.ANNOUNCED)
     return None
 
 

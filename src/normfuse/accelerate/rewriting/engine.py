@@ -3,7 +3,7 @@
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from normfuse.accelerate import limits, source, swap
-from normfuse.accelerate.rewriting import flow
+from normfuse.accelerate.rewriting import flow, links
+from normfuse.accelerate.rewriting.deferred import Deferred, resolved
+from normfuse.accelerate.rewriting.links import Effect
 from normfuse.accelerate.source import NotRewritable
 from normfuse.runtime.private.calls import recorded
 
@@ -25,7 +27,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 class Site(NamedTuple):
     """What replaces an expression: `function(frame, defer, *arguments, **keywords)`.
 
-    `defer` is true only if the result goes straight to another site, and nowhere else.
+    `defer` is how far a deferred result may travel to the next site, as links.py has it, or 0.
     """
 
     function: Callable[..., Any]
@@ -33,6 +35,8 @@ class Site(NamedTuple):
     keywords: Sequence[ast.keyword] = ()
     operands: Sequence[ast.expr] = ()  # the arguments that may be given a deferred result
     callees: Sequence[ast.expr] = ()  # what the site is about, for the report
+    effect: Effect = Effect.UNKNOWN  # of a call; an operator is taken to have none
+    shares: bool = False  # whether its deferred result can go to a site and be used again
 
 
 class Rule(NamedTuple):
@@ -43,12 +47,14 @@ class Rule(NamedTuple):
     on_call: Callable[["Frame", Any, Any], Any] | None = None
     # Takes a module's Outline, and gives its findings.
     examine: Callable[[Any], list[swap.Finding]] | None = None
+    # Takes the Frame and the two factors of a product. Gives None to leave it alone.
+    on_product: Callable[["Frame", Any, Any], Any] | None = None
 
 
 class Frame:
     """One run of a rewritten function."""
 
-    __slots__ = ("ahead", "fewest", "kinds", "module", "rewriter")
+    __slots__ = ("ahead", "fewest", "halves", "kinds", "module", "rewriter", "waiting")
 
     def __init__(self, rewriter: "Rewriter", module: nn.Module) -> None:
         self.rewriter, self.module = rewriter, module
@@ -56,16 +62,21 @@ class Frame:
         self.kinds = () if is_compiling() or recorded() else swap.kinds_of(module)
         self.fewest = limits.fewest(module)
         self.ahead: Any = None  # a result that one site has worked out for the next
+        self.halves: Any = None  # a tensor and its two halves, for which a product is the only use
+        self.waiting: list[Deferred] = []  # the results that a call must be announced to
 
 
 class Body:
     """A function's tree, with the sites that the rules have found in it."""
 
-    def __init__(self, owner: type, function: FunctionType, rules: Sequence[Rule]) -> None:
+    def __init__(
+        self, owner: type, function: FunctionType, rules: Sequence[Rule], place: int
+    ) -> None:
+        """`place` is that of the module among the function's parameters."""
         self.owner, self.function = owner, function
         self.definition = source.definition(function)
         self.tree = self.definition.tree
-        parameters = [*self.tree.args.posonlyargs, *self.tree.args.args]
+        parameters = [*self.tree.args.posonlyargs, *self.tree.args.args][place:]
         if not parameters or parameters[0].arg in flow.writes(self.tree):
             raise NotRewritable("its forward has no fixed name for the module")
         if function.__code__.co_flags & _SUSPENDS:
@@ -90,50 +101,33 @@ class Body:
                 found = (rule.match(node, self) for rule in rules if rule.match)
                 if site := next(filter(None, found), None):
                     self.sites[node] = site
-        self.consumers = dict(self._links())  # by each site that may defer, the one that takes it
+        self.links = links.Links(self.sites, self.flow)
 
     def constant(self, value: object) -> ast.Name:
         """An expression for an object of normfuse's."""
         self.constants[name := f"_normfuse_{len(self.constants)}"] = value
         return ast.Name(name, ast.Load())
 
-    def _links(self) -> Iterator[tuple[ast.AST, ast.AST]]:
-        """Pairs of sites with no effect between them, of which only the second sees the result."""
-        for node, site in self.sites.items():
-            arguments = [*site.arguments, *site.keywords]
-            for operand in site.operands:
-                later = arguments[arguments.index(operand) + 1 :]
-                if operand in self.sites and all(_is_harmless(each, node) for each in later):
-                    yield operand, node
-        for statement, following in self.flow.next_in_block.items():
-            name, value = flow.assigned(statement), getattr(statement, "value", None)
-            if name is None or value not in self.sites:
-                continue
-            uses = [n for n in ast.walk(following) if isinstance(n, ast.Name) and n.id == name]
-            uses = [use for use in uses if not isinstance(use.ctx, ast.Store)]
-            if len(uses) == 1 and self.flow.is_last_use(name, following):
-                for node in flow.leading(following):
-                    if node in self.sites and uses[0] in self.sites[node].operands:
-                        yield value, node
-
-
-def _is_harmless(argument: ast.AST, within: ast.AST) -> bool:
-    """An argument that a rule has made up is no part of the model's expression."""
-    return flow.is_pure(argument) or argument not in ast.walk(within)
-
 
 class _Editor(ast.NodeTransformer):
     def __init__(self, body: Body, defers_result: bool) -> None:
-        self.body, self.deferring = body, set(body.consumers)
+        self.body, self.reach = body, dict(body.links.reach)
         for node in body.nodes if defers_result else ():
             if isinstance(node, ast.Return) and node.value and node not in body.flow.guarded:
-                self.deferring.add(node.value)
+                self.reach[node.value] = links.STRAIGHT
 
     def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.stmt) and node is not self.body.tree:
+            before, after = (
+                [self._resolving(name, node) for name in sorted(table.get(node, ()))]
+                for table in (self.body.links.before, self.body.links.after)
+            )
+            return [*before, self.generic_visit(node), *after]
         site = self.body.sites.get(node)
         if site is None:
             return self.generic_visit(node)
-        frame, defer = ast.Name(_FRAME, ast.Load()), ast.Constant(node in self.deferring)
+        frame = ast.Name(_FRAME, ast.Load())
+        defer = ast.Constant(self.reach.get(node, links.NOWHERE))
         arguments: list[Any] = [
             self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments
         ]
@@ -141,45 +135,67 @@ class _Editor(ast.NodeTransformer):
         call = ast.Call(self.body.constant(site.function), [frame, defer, *arguments], keywords)
         return ast.copy_location(call, node)
 
+    def _resolving(self, name: str, at: ast.stmt) -> ast.stmt:
+        """Gives a variable its real value. Another path may have left it unbound."""
+        unbound, resolve = (self.body.constant(each).id for each in (NameError, resolved))
+        text = f"try: {name}\nexcept {unbound}: pass\nelse: {name} = {resolve}({name})"
+        statement = ast.parse(text).body[0]
+        for node in ast.walk(statement):
+            ast.copy_location(node, at)
+        return statement
+
 
 class Rewriter:
     """Rewritten functions by class, original function, and whether the result may be deferred."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = rules
+    def __init__(self, rules: Sequence[Rule], wrapper_rules: Sequence[Rule]) -> None:
+        self.rules, self._wrapper_rules = rules, wrapper_rules
         # Bounded, since a model may be given a new function for every call.
         self._body = functools.lru_cache(1024)(self._read)
         self._function = functools.lru_cache(1024)(self._write)
 
-    def body(self, owner: type, function: object) -> Body | str:
+    def body(self, owner: type, function: object, place: int = 0) -> Body | str:
         """The sites of the innermost function, or why there can be none."""
-        return self._body(owner, function, _Version(function))
+        return self._body(owner, function, _Version(function), place)
 
-    def function(self, owner: type, function: object, defers: bool = False) -> Any:
+    def function(self, owner: type, function: object, defers: bool = False, place: int = 0) -> Any:
         """The function with its decorators, rewritten. None if there is nothing to rewrite."""
-        return self._function(owner, function, _Version(function), defers)
+        return self._function(owner, function, _Version(function), defers, place)
 
-    def _read(self, owner: type, function: object, version: object) -> Body | str:
+    def _read(self, owner: type, function: object, version: object, place: int) -> Body | str:
         try:
-            return Body(owner, source.decorator_chain(function)[-1], self.rules)
+            return Body(owner, source.decorator_chain(function)[-1], self.rules, place)
         except NotRewritable as reason:
             return str(reason)
         except RecursionError:
             return "its forward is too deeply nested"
 
-    def _write(self, owner: type, function: object, version: object, defers: bool) -> Any:
-        body = self._read(owner, function, version)  # a tree of its own to edit
+    def _write(
+        self, owner: type, function: object, version: object, defers: bool, place: int
+    ) -> Any:
+        body = self._read(owner, function, version, place)  # a tree of its own to edit
         if isinstance(body, str) or not body.sites:
             return None
-        *wrappers, inner = source.decorator_chain(function)
-        tree = _Editor(body, defers and not wrappers).visit(body.tree)
+        *wrappers, _ = source.decorator_chain(function)
+        result = self._compiled(body, defers and not wrappers)
+        for wrapper in reversed(wrappers):
+            result = source.rewrapped(self._wrapper(owner, wrapper, place), result)
+        return result
+
+    def _wrapper(self, owner: type, wrapper: FunctionType, place: int) -> FunctionType:
+        """A wrapper may hand the module to another function in place of the one that it wraps."""
+        try:
+            body = Body(owner, wrapper, self._wrapper_rules, place)
+        except (NotRewritable, RecursionError):
+            return wrapper
+        return self._compiled(body, False) if body.sites else wrapper
+
+    def _compiled(self, body: Body, defers: bool) -> FunctionType:
+        tree = _Editor(body, defers).visit(body.tree)
         module = ast.Name(body.self, ast.Load())
         frame = ast.Call(body.constant(Frame), [body.constant(self), module], [])
         tree.body.insert(0, ast.Assign([ast.Name(_FRAME, ast.Store())], frame))
-        result = source.compiled(inner, body.definition, body.constants)
-        for wrapper in reversed(wrappers):
-            result = source.rewrapped(wrapper, result)
-        return result
+        return source.compiled(body.function, body.definition, body.constants)
 
 
 class _Version:

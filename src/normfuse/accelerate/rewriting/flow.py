@@ -1,7 +1,6 @@
 """What a function's syntax says about its variables. Every doubt is resolved towards "in use"."""
 
 import ast
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 SCOPES = (
@@ -51,6 +50,10 @@ def is_pure(node: ast.AST) -> bool:
     return not any(isinstance(each, _EFFECTS) for each in ast.walk(node))
 
 
+def may_be_tensors(*nodes: ast.AST) -> bool:
+    return not any(isinstance(n, (ast.Constant, ast.Tuple, ast.List, ast.JoinedStr)) for n in nodes)
+
+
 def in_order(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes of one scope, each after its children."""
     for child in ast.iter_child_nodes(node):
@@ -77,6 +80,13 @@ def leading(statement: ast.stmt) -> list[ast.AST]:
     return found
 
 
+def unconditional(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of an expression that are evaluated whenever it is."""
+    yield node
+    for child in ast.iter_child_nodes(node) if isinstance(node, _IN_ORDER) else ():
+        yield from unconditional(child)
+
+
 def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
     """The lists of statements directly inside a compound one."""
     if isinstance(statement, SCOPES):
@@ -96,7 +106,6 @@ class Flow:
         self.shared: dict[ast.stmt, set[str]] = {}
         # What runs next, up to the end of the innermost block that is no branch of an `if`.
         self.following: dict[ast.stmt, list[ast.stmt]] = {}
-        self.next_in_block: dict[ast.stmt, ast.stmt] = {}
         self.guarded: set[ast.stmt] = set()  # inside a `with` or a `try`
 
         shared = set(cells)
@@ -124,7 +133,6 @@ class Flow:
         following: list[ast.stmt],
     ) -> set[str]:
         """The variables that are live before the block. `jumps` are so at a break or continue."""
-        self.next_in_block.update(itertools.pairwise(block))
         for statement in reversed(block):
             live = set() if isinstance(statement, ast.Return) else live
             self.live_after[statement], self.shared[statement] = live, shared

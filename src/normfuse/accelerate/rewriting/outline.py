@@ -5,6 +5,7 @@ looks again at every call.
 """
 
 import ast
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
@@ -22,9 +23,16 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 class Step(NamedTuple):
     function: Callable[..., Any]  # the site's
     callees: Sequence[Any]  # several for a site in a loop over children
-    consumers: Sequence[Any] = ()  # the callees of the site that takes its result
-    multiplied: bool = False  # whether its result is a factor of a product
+    takers: Sequence["Step"] = ()  # the sites that may be given its result undone
     after_child: bool = False  # whether an operand may be a child's result
+    node: ast.AST | None = None
+
+    @property
+    def consumers(self) -> list[Any]:
+        return [callee for taker in self.takers for callee in taker.callees]
+
+    def goes_to(self, *functions: object) -> bool:
+        return any(taker.function in functions for taker in self.takers)
 
 
 class Outline(NamedTuple):
@@ -66,29 +74,64 @@ def method_of(body: Body, node: ast.AST) -> FunctionType | None:
     return found if isinstance(found, FunctionType) else None
 
 
-def steps(rewriter: Rewriter, module: nn.Module, body: Body, *callers: Body) -> Iterator[Step]:
+def code_of(callee: object) -> tuple[FunctionType, tuple[object, ...]] | None:
+    """For a function or a callable object that is no module: what runs, and any `self` for it."""
+    if type(callee) is FunctionType:
+        return callee, ()
+    function = inspect.getattr_static(type(callee), "__call__", None)
+    if type(function) is FunctionType and not isinstance(callee, nn.Module):
+        return function, (callee,)
+    return None
+
+
+def steps(
+    rewriter: Rewriter,
+    module: nn.Module,
+    body: Body,
+    callers: Sequence[Body] = (),
+    outside: Sequence[Step] = (),
+) -> Iterator[Step]:
+    """`outside` are the takers of the function's own result."""
     results = {
         name
         for node in body.nodes
         if isinstance(node, ast.Assign) and _calls_child(node.value, body)
         for name in flow.writes(*node.targets)
     }
-    for node, site in body.sites.items():
-        parent = body.parents.get(node)
-        multiplied = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mult)
-        if method := method_of(body, getattr(node, "func", node)):
-            inner = rewriter.body(body.owner, method)
-            if not isinstance(inner, str) and inner not in (body, *callers):
-                for step in steps(rewriter, module, inner, body, *callers):
-                    yield step._replace(multiplied=step.multiplied or multiplied)
-            continue
-        taker = body.sites.get(body.consumers.get(node, body.tree))
-        callees, consumers = (
-            [value for each in expressions for value in _values(each, module, body)]
-            for expressions in (site.callees, taker.callees if taker else ())
-        )
-        after_child = any(_calls_child(x, body) or flow.reads(x) & results for x in site.operands)
-        yield Step(site.function, callees, consumers, multiplied, after_child)
+
+    @functools.cache
+    def step(node: ast.AST) -> Step:
+        site = body.sites[node]
+        callees = [value for each in site.callees for value in _values(each, module, body)]
+        returned = isinstance(body.parents.get(node), ast.Return)
+        takers = outside if returned else list(map(step, body.links.takers.get(node, ())))
+        after_child = any(_calls_child(x, body) or _variables(x) & results for x in site.operands)
+        return Step(site.function, callees, takers, after_child, node)
+
+    for node in body.sites:
+        if (code := _delegate(node, step(node), body)) is None:
+            yield step(node)
+        elif not isinstance(inner := rewriter.body(body.owner, *code), str):
+            if inner not in (body, *callers):
+                yield from steps(rewriter, module, inner, (body, *callers), step(node).takers)
+
+
+def _delegate(node: ast.AST, step: Step, body: Body) -> tuple[FunctionType, int] | None:
+    """The function that a site runs rewritten, and the module's place among its parameters."""
+    if method := method_of(body, getattr(node, "func", node)):
+        return method, 0
+    match node:
+        case ast.Call(args=[ast.Name(id=first), *_]) if first == body.self and step.callees:
+            if found := code_of(step.callees[0]):
+                return found[0], len(found[1])
+    return None
+
+
+def _variables(node: ast.AST) -> set[str]:
+    """Those of an arithmetic expression whose whole values take part in it."""
+    if isinstance(node, ast.BinOp):
+        return _variables(node.left) | _variables(node.right)
+    return {node.id} if isinstance(node, ast.Name) else set()
 
 
 def _calls_child(node: ast.AST, body: Body) -> bool:

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from normfuse.accelerate import norms, swap
-from normfuse.accelerate.rewriting import lookahead
-from normfuse.accelerate.rewriting.calls import Deferred, computed, is_operand
+from normfuse.accelerate.rewriting import flow, links, lookahead
+from normfuse.accelerate.rewriting.calls import handed, is_operand
+from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
 from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
 from normfuse.accelerate.rewriting.outline import Outline
 from normfuse.accelerate.roles import Callee
 from normfuse.accelerate.rules.branch import Branch
 from normfuse.accelerate.swap import Finding, served
+from normfuse.functional import add_layer_norm, add_rms_norm
 from normfuse.runtime.private.modules import is_hooked
-
-_NO_TENSORS = (ast.Constant, ast.Tuple, ast.List, ast.JoinedStr)
 
 
 @dataclass(eq=False)
@@ -31,27 +31,33 @@ class _Sum(Deferred):
     residual: Tensor  # of the branch's shape, or broadcast to it
     branch_first: bool  # the order of the operands decides the result's strides
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.branch.shape
+
     def compute(self) -> Tensor:
         x = self.branch.run("residual")
         return x + self.residual if self.branch_first else self.residual + x
 
-    def normalized(self, norm: object, return_sum: bool) -> Any:
+    def normalized(self, norm: Any, return_sum: bool) -> Any:
         """The fused result, or None if this norm or these operands need stock's code."""
         branch, residual = self.branch, self.residual
         dtype = torch.promote_types(branch.dtype, residual.dtype)
-        fused = norms.after_addition(norm, branch.shape, dtype, residual.device)
-        if fused is None:
+        form = norms.form_of(norm, branch.shape, dtype, residual.device)
+        if form is None:
             return None
         contiguous = residual.is_contiguous() and (branch.linear or branch.input.is_contiguous())
-        if not contiguous and (return_sum or not fused.dense):
+        if not contiguous and (return_sum or form.layout != "dense"):
             return None
         if return_sum and torch.is_grad_enabled() and not self._requires_grad():
             return None  # the norm's weight would give the sum a gradient
         swap.note(branch.frame.module, "residual")
         x, bias = branch.without_bias()
-        return fused.function(
-            x, residual, input_bias=bias, dropout_p=branch.dropout_p, return_sum=return_sum
-        )
+        swap.note(norm, *swap.kinds_of(norm))
+        return (add_layer_norm if form.center else add_rms_norm)(
+            x, residual, input_bias=bias, dropout_p=branch.dropout_p, return_sum=return_sum,
+            out_dtype=form.out_dtype, save_output=form.save_output, **form.arguments(),
+        )  # fmt: skip
 
     def _requires_grad(self) -> bool:
         parameters = self.branch.linear.parameters() if self.branch.linear else ()
@@ -75,13 +81,14 @@ def _sum(frame: Frame, left: Any, right: Any) -> _Sum | None:
 
 
 def _add(
-    frame: Frame, defer: bool, left: Any, right: Any, next_callee: Callable[[int], Any] | None
+    frame: Frame, defer: int, left: Any, right: Any, next_callee: Callable[[int], Any] | None
 ) -> Any:
+    left, right = taken(left), taken(right)
     total = _sum(frame, left, right) if "residual" in frame.kinds else None
     if total is None:
         return computed(left) + computed(right)
-    if defer:
-        return total
+    if defer == links.STRAIGHT:
+        return handed(frame, defer, total)
     norm = next_callee and lookahead.predicted(next_callee, len(total.branch.shape))
     if norm is not None and (results := total.normalized(norm, return_sum=True)):
         frame.ahead = (norm, *results)
@@ -106,7 +113,7 @@ def _match(node: ast.expr, body: Body) -> Site | None:
     if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Add):
         return None
     operands = [node.left, node.right]
-    if any(isinstance(operand, _NO_TENSORS) for operand in operands):
+    if not flow.may_be_tensors(*operands):
         return None
     prediction, callees = lookahead.next_callee(node, body)
     return Site(_add, [*operands, prediction], operands=operands, callees=callees)

@@ -1,5 +1,6 @@
 """A linear layer and a dropout wait for what follows, which may take over the bias and the mask."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normfuse.accelerate import limits, swap
-from normfuse.accelerate.rewriting.calls import Deferred, computed
+from normfuse.accelerate.rewriting.deferred import Deferred, computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate.roles import GATES, Callee
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime import activation
 
@@ -47,6 +48,19 @@ class Branch(Deferred):
         if self.linear is None:
             return self.input, None
         return self._product(None), self.linear.bias
+
+    @property
+    def is_gate(self) -> bool:
+        return self.function in GATES and not self.dropout_p
+
+    def gate(self) -> Tensor:
+        """The argument of the function."""
+        if self.linear:
+            self.input, self.linear = self._product(self.linear.bias), None
+        return self.input
+
+    def settle(self) -> Sequence[Tensor] | None:
+        return [self.gate()] if self.is_gate else None
 
     def compute(self) -> Tensor:
         if self.after_norm:

@@ -24,7 +24,7 @@ _VIEWS = frozenset(
 _Values = dict[str, frozenset[object]]  # by variable: tokens for the tensors that it may hold
 
 
-def _mark(frame: Frame, defer: bool, value: Any) -> Any:
+def _mark(frame: Frame, defer: int, value: Any) -> Any:
     if frame.kinds and torch.is_grad_enabled() and served(value):
         overwritten.mark(value)
     return value

@@ -12,41 +12,47 @@ import torch.nn.functional as F
 from torch import nn
 
 from normfuse.accelerate import overwritten, roles, swap
-from normfuse.accelerate.rewriting import calls
+from normfuse.accelerate.rewriting import calls, links
+from normfuse.accelerate.rewriting.deferred import computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
 from normfuse.accelerate.rewriting.outline import Outline, Step
-from normfuse.accelerate.roles import GELUS, Callee
+from normfuse.accelerate.roles import GATES, GELUS, Callee
 from normfuse.accelerate.rules.branch import Branch, activated
 from normfuse.accelerate.swap import Finding
 from normfuse.runtime import activation
 from normfuse.runtime.private.calls import UnobservingMode
-from normfuse.runtime.private.modules import is_compiled
+from normfuse.runtime.private.modules import is_compiled, is_hooked
 
 _LETTERS = {"linear": "L", "dropout": "D", "identity": "", "relu": "R"}
-_LETTERS |= dict.fromkeys(GELUS.values(), "G")
+_LETTERS |= dict.fromkeys(GELUS.values(), "G") | {"silu": "a"}
+_GATING = ("silu", *GELUS.values())  # a sigmoid mostly gates with a broadcast, outside any MLP
 _ACTIVATION = re.compile("(?i)[erig]lu|swish|mish|activation")
 
 
 def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
     role = callee.role
-    if role == "relu" or role in GELUS.values():
+    if role == "relu" or role in GATES:
         if isinstance(x, Branch) and x.linear and not x.written:
             return x.then(callee, function=role)
-        x = calls.computed(x)
+        x = computed(x)
+        if callee.in_place:
+            calls.announce(frame, callee)
         if role == "relu":
             # The kernel would save x, which stock leaves free to change. A dropout after stock's
             # ReLU can still be fused, and saves nothing more than the ReLU does.
             activated[result := callee.function(x, *callee.args, **callee.kwargs)] = False
             return result
-        return Branch(frame, overwritten.safe_to_save(x)).then(callee, function=role)
+        if role in GELUS.values():
+            x = overwritten.safe_to_save(x)
+        return None if callee.in_place else Branch(frame, x).then(callee, function=role)
     if role == "other" and isinstance(child := callee.function, nn.Module):
         if is_compiled(child) or not swap.reaches_forward(child):
             return None
         inner = roles.beneath_wrappers(child)
         if inner in ("relu", *GELUS.values()) or (
-            inner in ("linear", "dropout") and calls.computed(x) in activated
+            inner in ("linear", "dropout") and computed(x) in activated
         ):
-            x = calls.computed(x)
+            calls.announce(frame, callee, x := computed(x))
             with _Inside(frame):
                 return child(x, *callee.args, **callee.kwargs)
     return None
@@ -63,7 +69,7 @@ class _Inside(UnobservingMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if args and func in (F.gelu, F.relu, F.dropout):
-            return calls.call(self._frame, False, func, *args, **kwargs or {})
+            return calls.call(self._frame, links.NOWHERE, func, *args, **kwargs or {})
         if func is F.linear and len(args) == 3 and args[0] in activated:
             x, weight, bias = args
             if roles.are_plain(weight, bias) and weight.ndim == 2:
@@ -74,7 +80,7 @@ class _Inside(UnobservingMode):
 
 
 def _letters(steps: Sequence[Step]) -> tuple[str, list[Any]]:
-    """A letter for each callee, and the callees. "g" is a GELU that gates a product."""
+    """A letter for each callee, and the callees. "g" is an activation that gates a product."""
     found = []
     for step in steps:
         for callee in step.callees if step.function is calls.call else ():
@@ -82,7 +88,8 @@ def _letters(steps: Sequence[Step]) -> tuple[str, list[Any]]:
             name = getattr(callee, "__name__", type(callee).__name__)
             letter = _LETTERS.get(role, "a" if _ACTIVATION.search(name) else "x")
             if letter:
-                found.append(("g" if letter == "G" and step.multiplied else letter, callee))
+                gates = role in _GATING and step.goes_to(calls.multiply)
+                found.append(("g" if gates else letter, callee))
     return "".join(letter for letter, _ in found), [callee for _, callee in found]
 
 
@@ -97,11 +104,11 @@ def _examine(outline: Outline) -> list[Finding]:
     letters, callees = _letters(outline.steps)
     if re.search("[Lxa]G|LRD", letters):
         return [Finding("mlp", True)]
-    if gated := re.search("[Lx]g", letters):
-        # A half of one projection is strided, which the kernel does not take.
-        if any(callees[gated.end() - 1] in step.consumers for step in outline.steps):
-            return [Finding("mlp", True, "in a gated MLP, only the GELU is fused")]
-        return [Finding("mlp", False, "it is gated by a part of one projection")]
+    if "g" in letters:
+        gate = callees[letters.index("g")]
+        if isinstance(gate, nn.Module) and is_hooked(gate):
+            return [Finding("mlp", True, "its activation has a hook, so it is called", idle=True)]
+        return [Finding("mlp", True)]
     for found in re.finditer("(^|[xa])D?L", letters):
         before = callees[found.start()] if found[1] else outline.previous
         width = getattr(callees[found.end() - 1], "in_features", None)
@@ -110,7 +117,7 @@ def _examine(outline: Outline) -> list[Finding]:
     if other := re.search("L+([aR])D?L", letters):
         callee = callees[other.start(1)]
         name = getattr(callee, "__name__", type(callee).__name__)
-        return [Finding("mlp", False, f"it has {name}; GELU is fused, and ReLU before a dropout")]
+        return [Finding("mlp", False, f"it has {name}, with no gate that a kernel takes")]
     return []
 
 

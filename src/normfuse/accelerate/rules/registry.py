@@ -40,10 +40,11 @@ class Request:
     mask: Tensor | None = None  # the layer's, for the padded tokens
     keywords: frozenset[str] = frozenset()  # that the layer was given
     dropout: bool = True  # false in a probe, which may draw no random number
+    windowed: bool = False  # whether the mask also hides distant tokens
     calls: int = 0  # of the attention function
 
 
-def attend(frame: Frame, defer: bool, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def attend(frame: Frame, defer: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(module, query, key, value, attention_mask, dropout=..., scaling=..., ...)`."""
     request, module = kwargs.pop(KEYWORD, None), frame.module
     options = dict(kwargs)
@@ -104,7 +105,11 @@ def _fused(
 def _packed(module: nn.Module, function: Any, request: Any, qkv: list[Any], options: Any) -> Any:
     p, packing = _dropout_p(module, function, request, qkv, options), request.packing
     given = {keyword for keyword, setting in options.items() if setting is not None}
-    if p is not None and given <= {"dropout", "scaling", *request.keywords}:
+    if (
+        p is not None
+        and not request.windowed
+        and given <= {"dropout", "scaling", *request.keywords}
+    ):
         swap.note(module, "attention")
         sdpa = stock.home(function) == _SDPA
         inner = attention.attend if sdpa else attention.in_place_of_eager

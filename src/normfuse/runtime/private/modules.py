@@ -3,7 +3,7 @@
 import traceback
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as hooks
 
@@ -81,3 +81,8 @@ def loading_strictly() -> bool:
         if frame.f_code is nn.Module.load_state_dict.__code__:
             return bool(frame.f_locals["strict"])
     return True
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether anyone has asked for the tensor's gradient. No public attribute lists its hooks."""
+    return tensor.retains_grad or bool(getattr(tensor, "_backward_hooks", True))
