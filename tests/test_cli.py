@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from normfuse import functional
 from normfuse.backends.cpu import library as cpu
-from normfuse.tools.bench import clocks, grids, models, peers, worker, workloads
+from normfuse.tools.bench import clocks, grids, loading, models, peers, worker, workloads
 from normfuse.tools.bench.results import Measurement, Results
 from normfuse.tools.check.cases import CASES
 from normfuse.tools.cli import app, bench, check
@@ -253,7 +253,7 @@ def test_the_model_suite(tmp_path, monkeypatch, brief):
 
     layer, x = torch.nn.TransformerEncoderLayer(64, 2, 256), torch.randn(32, 4, 64)
     small = {"small": lambda device: models.Work(layer, lambda model: model(x), train=True)}
-    small["absent"] = lambda device: workloads.pretrained(str(tmp_path / "absent"))
+    small["absent"] = lambda device: loading.pretrained(str(tmp_path / "absent"))
     monkeypatch.setattr(workloads, "WORKLOADS", small)
     monkeypatch.setattr(bench, "workers", here)
     normfuse("bench", "models", "--quick", "--output", tmp_path / "r.json")

@@ -1,62 +1,17 @@
-"""The whole models that the benchmark runs, and loading any other from Hugging Face."""
+"""The whole models that the benchmark runs."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from normfuse.tools.bench.loading import SENTENCES, load, pretrained, runner
 from normfuse.tools.bench.models import Work, compare
 from normfuse.tools.bench.results import Race
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-_SENTENCES = (
-    "The ferry left the harbour an hour before the fog came in, and those who had missed it "
-    "waited in the cafe by the slipway until the lamps along the sea wall were lit.",
-    "Normalise each row, then scale it.",
-    "She repaired the old radio with parts from a broken clock.",
-    "How long does bread dough need to rise in a cold kitchen?",
-)
 _NEW_TOKENS = 16
-
-
-def pretrained(
-    name: str,
-    dtype: torch.dtype = torch.float32,
-    device: torch.device | str = "cpu",
-    train: bool = False,
-    unpad: bool = False,
-) -> Work:
-    """A text model on a few sentences, or a vision model on random pixels."""
-    model = _load("AutoModel", name, dtype=dtype).to(device)
-    if model.main_input_name == "pixel_values":
-        size = getattr(model.config, "image_size", 224)
-        size = (size, size) if isinstance(size, int) else size
-        channels = getattr(model.config, "num_channels", 3)
-        inputs = {"pixel_values": torch.rand(2, channels, *size, dtype=dtype)}
-    elif model.main_input_name == "input_ids":
-        tokenizer = _load("AutoTokenizer", name)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        inputs = dict(tokenizer(list(_SENTENCES), padding=True, return_tensors="pt"))
-        if model.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = inputs["input_ids"]
-    else:
-        raise ValueError(f"it takes {model.main_input_name}, expected a text or vision model")
-    return Work(model, _runner({k: v.to(device) for k, v in inputs.items()}), train, unpad)
-
-
-def _load(auto: str, name: str, **options: Any) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return getattr(transformers, auto).from_pretrained(name, trust_remote_code=False, **options)
-
-
-def _runner(inputs: Mapping[str, Tensor]) -> Callable[[Any], Tensor]:
-    real = inputs["attention_mask"][..., None] if "attention_mask" in inputs else 1
-    return lambda model: model(**inputs)[0] * real
 
 
 def _minilm(device: torch.device, train: bool, unpad: bool) -> Work:
@@ -66,8 +21,8 @@ def _minilm(device: torch.device, train: bool, unpad: bool) -> Work:
         "input_ids": torch.randint(1000, 30000, (16, 128), device=device),
         "attention_mask": (torch.arange(128) < lengths[:, None]).long().to(device),
     }
-    model = _load("AutoModel", _MINILM, dtype=torch.float32).to(device)
-    return Work(model, _runner(inputs), train, unpad)
+    model = load("AutoModel", _MINILM, dtype=torch.float32).to(device)
+    return Work(model, runner(inputs), train, unpad)
 
 
 def _encoder(device: torch.device, train: bool) -> Work:
@@ -79,9 +34,9 @@ def _encoder(device: torch.device, train: bool) -> Work:
 
 def _decoding(device: torch.device, auto: str, name: str) -> Work:
     """The output is the tokens."""
-    prompt = _load("AutoTokenizer", name)(_SENTENCES[2], return_tensors="pt").to(device)
+    prompt = load("AutoTokenizer", name)(SENTENCES[2], return_tensors="pt").to(device)
     options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False}
-    model = _load(auto, name, dtype=torch.float32).to(device)
+    model = load(auto, name, dtype=torch.float32).to(device)
     return Work(model, lambda model: model.generate(**prompt, **options))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from normfuse.tools import machine
-from normfuse.tools.bench import present, workloads
+from normfuse.tools.bench import loading, present
 from normfuse.tools.bench.grids import DTYPES
 from normfuse.tools.bench.models import compare
 from normfuse.tools.cli.common import among, fail, progress, served_device, show
@@ -28,7 +28,7 @@ def trial(
         task = bar.add_task("loading, then timing", total=2)
         bar.refresh()
         try:
-            work = workloads.pretrained(model, DTYPES[dtype], target, train, unpad)
+            work = loading.pretrained(model, DTYPES[dtype], target, train, unpad)
             work.run(work.model)  # some need inputs of other kinds as well
         except Exception as error:  # the hub, the tokenizers and safetensors have their own types
             fail(f"cannot load {model!r}: {' '.join(str(error).split())}")
