@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import io
 import pickle
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,7 @@ from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.tools.bench.memory import SavedBytes
 
 F32, BF16 = torch.float32, torch.bfloat16
+APEX_MODULES = [name for name in apex.__all__ if name[0].isupper()]
 dtypes = pytest.mark.parametrize("dtype", [*KERNEL_DTYPES, torch.float64], ids=str)
 
 
@@ -71,7 +74,15 @@ def assert_ran(target, dtype, count=1):
             apex.FusedRMSNorm,
             "normalized_shape eps=1e-05 elementwise_affine=True memory_efficient=False",
         ),
-        (apex.MixedFusedLayerNorm, "normalized_shape eps=1e-05 memory_efficient=False"),
+        (
+            apex.MixedFusedLayerNorm,
+            "normalized_shape eps=1e-05 memory_efficient=False elementwise_affine=True",
+        ),
+        (apex.fused_rms_norm, "input normalized_shape eps=1e-06 memory_efficient=False"),
+        (
+            apex.fused_layer_norm_affine,
+            "input weight bias normalized_shape eps=1e-06 memory_efficient=False",
+        ),
         (apex.FastLayerNorm, "hidden_size eps=1e-05 memory_efficient=False"),
         (LayerNorm1D, "normalized_shape eps=1e-05 bias=True dtype=None group=None"),
     ],
@@ -103,6 +114,20 @@ def test_protenix(native, dtype, scale, offset):
     assert torch.equal(y, FusedLayerNormAffineFunction.apply(x, *arguments))
 
 
+@pytest.mark.parametrize("eps", [1e-3, np.float32(0.25), 0.0, 1.0])
+def test_fastfold_passes_eps_second(eps):
+    module, x = FusedLayerNorm(64, eps), torch.randn(3, 64) / 30
+    assert list(module.state_dict()) == ["weight", "bias"]
+    assert_close(module(x), F.layer_norm(x, (64,), eps=float(eps)))
+    with pytest.raises(TypeError, match="eps is given twice"):
+        FusedLayerNorm(64, eps, eps=1e-6)
+
+
+def test_protenix_takes_integers_as_flags():
+    module = FusedLayerNorm(64, 0, 1)
+    assert list(module.state_dict()) == ["bias"] and module.eps == 1e-5
+
+
 @pytest.mark.parametrize(
     "kind",
     [
@@ -120,7 +145,44 @@ def test_modules_reset_pickle_and_compile(kind):
     assert torch.equal(pickle.loads(pickle.dumps(module))(x), module(x))
     assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), module(x))
     module.reset_parameters()
-    assert module.weight.eq(1).all() and (module.bias is None or not module.bias.any())
+    assert_close(module.state_dict(), kind(8).state_dict())
+    assert module.weight.eq(1).all() and not getattr(module, "bias", torch.zeros(1)).any()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(getattr(apex, name) for name in APEX_MODULES),
+        lambda shape: apex.FusedLayerNorm(shape, elementwise_affine=False),
+        lambda shape: apex.FusedRMSNorm(shape, elementwise_affine=False),
+        *map(open_lm.get_norm_class, ("lp_layer_norm", "gain_only_lp_layer_norm", "rms_norm")),
+        *map(open_lm.get_norm_class, ("gain_only_layer_norm", "no_wb_layer_norm")),
+    ],
+)
+def test_modules_under_torchscript(make, jit):
+    module, file = nn.Sequential(randomised(make((2, 8)))), io.BytesIO()
+    jit.save(jit.script(module), file)
+    scripted, x = jit.load(io.BytesIO(file.getvalue())), torch.randn(3, 2, 8, requires_grad=True)
+    assert_step(scripted(x), module(x).double(), [x])
+    assert_close(scripted(x.to(BF16)), module(x.to(BF16)), rtol=0.02, atol=0.02)
+
+
+def test_both_spellings_of_a_keyword():
+    x, weight, norm = torch.randn(3, 8), torch.randn(8, 8), apex.FastLayerNorm(8)
+    assert torch.equal(norm(x=x), norm(x)) and torch.equal(norm(input=x), norm(x))
+    by_name = open_lm.get_norm_class
+    assert by_name(model_norm="rms_norm") is by_name(name="rms_norm") is open_lm.RmsNorm
+    rest = {"weight1": weight, "bias1": None, "weight2": weight, "bias2": None}
+    for keyword in ("input", "input_"):
+        y = antmmf.linear_gelu_forward(**{keyword: x}, **rest)
+        assert_close(y, F.gelu(x @ weight.T) @ weight.T)
+    with pytest.raises(TypeError, match="got both input and x"):
+        norm(x=x, input=x)
+
+
+@pytest.mark.parametrize("kind", [apex.FusedRMSNorm, apex.MixedFusedRMSNorm, open_lm.RmsNorm])
+def test_rms_norms_have_no_bias_to_initialise(kind):
+    assert not hasattr(kind(8), "bias")
 
 
 # ---- ixformer
@@ -134,9 +196,34 @@ def test_ixformer_trains_all_five_tensors(native, dtype, alpha):
     output = torch.empty_like(leaves[0])
     y = residual_bias_ln(*leaves, alpha, output=output, training=True)
     x, residual, bias, *affine = map(wide, leaves)
-    assert y is output
+    assert y.data_ptr() == output.data_ptr() and not output.requires_grad
     assert_step(y, F.layer_norm((alpha or 1) * residual + x + bias, (64,), *affine), leaves)
     assert_ran(native, dtype)
+
+
+def test_ixformer_fills_one_buffer_at_every_step(native):
+    output = native.randn(5, 64)
+    leaves = [native.randn(64, grad=True) for _ in range(3)]
+    for _ in range(3):
+        x, residual = native.randn(5, 64), native.randn(5, 64)
+        y = residual_bias_ln(x, residual, *leaves, output=output, training=True)
+        bias, *affine = map(wide, leaves)
+        exact = F.layer_norm(wide(residual) + wide(x) + bias, (64,), *affine)
+        assert_step(y.square(), exact.square(), leaves)
+        assert torch.equal(output, y) and output.grad_fn is None
+    assert residual_bias_ln(x, residual, *leaves, output=output) is output
+
+    # The original would differentiate the first step at the second's values.
+    first = residual_bias_ln(x, residual, *leaves, output=output, training=True).square()
+    residual_bias_ln(x, x, *leaves, output=output, training=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.sum().backward()
+
+
+def test_ixformer_overwrites_an_activation_inside_the_graph(native):
+    x, residual = (native.randn(5, 64, grad=True) for _ in range(2))
+    residual_bias_ln(hidden := 2 * x, residual, None, None, None, output=hidden, training=True)
+    assert_step(hidden, F.layer_norm(2 * wide(x) + wide(residual), (64,)), [x, residual])
 
 
 def test_ixformer_in_inference_and_where_the_original_raises(native):
@@ -220,7 +307,7 @@ def test_colossalai_honours_bias_at_any_width(native, dtype, bias):
 
 @dtypes
 @pytest.mark.parametrize("efficient", [False, True])
-@pytest.mark.parametrize("name", apex.__all__)
+@pytest.mark.parametrize("name", APEX_MODULES)
 def test_apex(native, dtype, name, efficient):
     module = getattr(apex, name)(48, 0.1, memory_efficient=efficient).to(native.device)
     for parameter in module.parameters():
@@ -238,6 +325,45 @@ def test_apex(native, dtype, name, efficient):
         assert (saved.total >= y.nbytes) == efficient  # it is y that is kept, and not x
     assert_step(y.to(dtype), exact, [x, *module.parameters()])
     assert_ran(native, dtype)
+
+
+@pytest.mark.parametrize("autocast", [None, BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("name", apex.__all__)
+def test_apex_functions_and_autocast(native, monkeypatch, name, dtype, autocast):
+    """The CPU's autocast stands in for CUDA's, which is the one that apex follows."""
+    monkeypatch.setattr(apex, "_ROUNDS_ON", native.device.type)
+    centers, x = "layer" in name.lower(), native.randn(7, 48, dtype=dtype, grad=True)
+    with torch.autocast(native.device.type, autocast, autocast is not None):
+        if name in APEX_MODULES:
+            module = randomised(getattr(apex, name)(48, 1e-6), native.device)
+            y, parameters = module(x), [*module.parameters()]
+        else:
+            count = ("affine" in name) * (1 + centers)
+            parameters = [native.randn(48, grad=True) for _ in range(count)]
+            y = getattr(apex, name)(x, *parameters, (48,))
+    assert y.dtype == (autocast or (F32 if "mixed" in name.lower() else dtype))
+    first, *others = (t.to(autocast or t.dtype) for t in (x, *parameters))
+    ours = normfuse.layer_norm if centers else normfuse.rms_norm
+    assert native.calls == {"forward": 1}
+    assert torch.equal(y, ours(first, 48, *others, eps=1e-6, out_dtype=y.dtype))
+    theirs = F.layer_norm if centers else F.rms_norm
+    exact = theirs(wide(first), (48,), *map(wide, others), eps=1e-6)
+    assert_step(y.to(BF16 if dtype == BF16 else y.dtype), exact, [x, *parameters])
+
+
+def test_apex_rounds_nothing_under_the_cpus_autocast():
+    module, x = randomised(apex.FusedLayerNorm(48)), torch.randn(7, 48)
+    with torch.autocast("cpu", BF16):
+        y = module(x)
+    assert torch.equal(y, module(x))
+
+
+@pytest.mark.parametrize("kind", [apex.MixedFusedLayerNorm, apex.MixedFusedRMSNorm])
+def test_apex_mixed_classes_need_their_parameters(kind):
+    assert kind(normalized_shape=8, elementwise_affine=True).weight.shape == (8,)
+    with pytest.raises(RuntimeError, match="elementwise_affine is False, expected True"):
+        kind(8, elementwise_affine=False)
 
 
 def test_apex_without_parameters():
@@ -263,6 +389,7 @@ def test_antmmf_strategies():
         parts = nn.MultiheadAttention(8, 2), nn.LayerNorm(8), mlp(), nn.BatchNorm1d(8)
         return nn.ModuleList(parts)
 
+    assert antmmf.is_atorch_available(raise_error=False, log="needed for the pass")
     assert antmmf.replace_speedup_op(usual := model()) is usual
     assert fused_kinds(usual) == {"attention", "layer_norm"} and type(usual[3]) is nn.BatchNorm1d
     flags = {"replace_mha": False, "replace_layernorm": False, "replace_linear_gelu": True}

@@ -1,4 +1,4 @@
-"""AntMMF's speed-up pass, which stood on ATorch and apex."""
+"""The speed-up pass of AntMMF and SkySense++, which stood on ATorch and apex."""
 
 from typing import Any
 
@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from normfuse import accelerate
 from normfuse.accelerate.swap import served
+from normfuse.compat.keywords import also_called
 from normfuse.runtime import activation
 from normfuse.runtime.private.calls import recorded
 
 __all__ = [
     "DefaultStrategy",
+    "is_atorch_available",
     "linear_gelu_forward",
     "replace_layer_norm",
     "replace_linear_gelu",
@@ -24,6 +26,11 @@ class DefaultStrategy:
     replace_mha = True
     replace_layernorm = True
     replace_linear_gelu = False
+
+
+def is_atorch_available(raise_error: bool = True, log: str | None = None) -> bool:
+    """Callers ask this before they run the pass. It needs no ATorch here, so it always can run."""
+    return True
 
 
 def replace_speedup_op(model: nn.Module, strategy: Any = DefaultStrategy) -> nn.Module:
@@ -51,6 +58,7 @@ def replace_linear_gelu(module: nn.Module, cur_name: str) -> nn.Module:
     return accelerate(module, norms=False, residuals=False, attention=False)
 
 
+@also_called("input", "input_")
 def linear_gelu_forward(
     input: Tensor, weight1: Tensor, bias1: Tensor | None, weight2: Tensor, bias2: Tensor | None
 ) -> Tensor:

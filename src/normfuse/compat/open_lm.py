@@ -5,15 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import modules
 from normfuse.compat.affine import AffineNorm
+from normfuse.compat.keywords import also_called
 from normfuse.functional import layer_norm, rms_norm
 from normfuse.runtime.private.calls import any_autocast
 from normfuse.runtime.private.modules import attribute
 
 __all__ = ["LPLayerNorm", "LayerNorm", "RmsNorm", "get_norm_class"]
+
+# TorchScript compiles only the first branch of each forward; it cannot call the kernels.
 
 
 class LayerNorm(AffineNorm):
@@ -26,13 +30,14 @@ class LayerNorm(AffineNorm):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(
-            normalized_shape, eps, elementwise_gain, elementwise_bias, device=device, dtype=dtype
-        )
+        gain, bias = bool(elementwise_gain), bool(elementwise_bias)
+        super().__init__(normalized_shape, eps, gain, bias, device=device, dtype=dtype)
         self.normalized_shape = tuple(self.normalized_shape)
         self.elementwise_gain, self.elementwise_bias = elementwise_gain, elementwise_bias
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         weight, bias = attribute(self, "weight"), attribute(self, "bias")
         return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
@@ -47,9 +52,11 @@ class LPLayerNorm(LayerNorm):
     """Under autocast, it rounds its input and parameters to the autocast dtype and returns that."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # where asking about autocast crashes torch 2.13
+            return F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
         weight, bias, dtype = attribute(self, "weight"), attribute(self, "bias"), None
-        if any_autocast() and not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
-            dtype = torch.get_autocast_dtype(device)
+        if any_autocast() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
             x = x.to(dtype)
             weight = None if weight is None else weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
@@ -59,6 +66,8 @@ class LPLayerNorm(LayerNorm):
 class RmsNorm(AffineNorm):
     """Normalises the last dimension, rounds to the input's dtype, and multiplies by the weight."""
 
+    weight: nn.Parameter
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -66,10 +75,14 @@ class RmsNorm(AffineNorm):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, True, False, device=device, dtype=dtype)
+        super().__init__(normalized_shape, eps, True, None, device=device, dtype=dtype)
         self.normalized_shape = tuple(self.normalized_shape)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            wide = x.to(torch.promote_types(x.dtype, torch.float32))
+            rstd = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+            return (wide * rstd).to(x.dtype) * self.weight
         weight, shape, dtype = attribute(self, "weight"), self.normalized_shape, x.dtype
         if len(shape) > 1 or shape[0] == 1:  # the weight is no row, so it broadcasts
             y: Tensor = rms_norm(x, x.shape[-1], None, self.eps, out_dtype=dtype) * weight
@@ -91,6 +104,7 @@ _CLASSES: dict[str, Callable[..., nn.Module]] = {
 }
 
 
+@also_called("name", "model_norm")
 def get_norm_class(name: str) -> Callable[..., nn.Module]:
     """Something to call as `cls(dim, eps=...)`."""
     if name not in _CLASSES:

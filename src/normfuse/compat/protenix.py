@@ -1,6 +1,7 @@
 """The fused LayerNorm of Protenix and FastFold."""
 
 from collections.abc import Sequence
+from numbers import Integral, Real
 
 from torch import Tensor
 
@@ -9,6 +10,8 @@ from normfuse.functional import layer_norm
 from normfuse.runtime.private.modules import attribute
 
 __all__ = ["FusedLayerNorm", "FusedLayerNormAffineFunction"]
+
+_EPS = 1e-5
 
 
 def _norm(
@@ -32,14 +35,20 @@ class FusedLayerNormAffineFunction:
 
 
 class FusedLayerNorm(AffineNorm):
+    """FastFold and older Protenix pass `(normalized_shape, eps)`, so a float there is `eps`."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
-        create_scale: bool = True,
+        create_scale: bool | float = True,
         create_offset: bool = True,
-        eps: float = 1e-5,
+        eps: float = _EPS,
     ) -> None:
-        super().__init__(normalized_shape, eps, create_scale, create_offset)
+        if isinstance(create_scale, Real) and not isinstance(create_scale, Integral):
+            if eps != _EPS:
+                raise TypeError(f"FusedLayerNorm: eps is given twice, as {create_scale} and {eps}")
+            create_scale, eps = True, float(create_scale)
+        super().__init__(normalized_shape, eps, bool(create_scale), bool(create_offset))
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = attribute(self, "weight"), attribute(self, "bias")

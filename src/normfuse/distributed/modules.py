@@ -66,7 +66,7 @@ class _OnRanks(nn.Module):
     ) -> None:
         if self.mode == "replicated":
             # Every rank judges the first rank's entries, so all reach the same verdict.
-            state_dict = self._first_ranks(state_dict, prefix)
+            state_dict = self._entries(state_dict, prefix)
             own = {prefix + name: p for name, p in self.named_parameters(recurse=False)}
             absent = [key for key in own if key not in state_dict]
             extra = [key for key in state_dict if key not in own]
@@ -83,14 +83,18 @@ class _OnRanks(nn.Module):
             state_dict, prefix, metadata, strict, missing, unexpected, errors
         )
 
-    def _first_ranks(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def _entries(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
         """This module's entries on the group's first rank, whatever the other ranks were given."""
         message: list[dict[str, Any]] = [{}]
         if groups.rank(self.group) == 0:
-            message = [{k: _sendable(v) for k, v in state_dict.items() if k.startswith(prefix)}]
+            message = [entries_under(state_dict, prefix)]
         if groups.size(self.group) > 1:
             dist.broadcast_object_list(message, group=self.group, group_src=0)
         return message[0]
+
+
+def entries_under(state_dict: dict[str, Any], prefix: str) -> dict[str, Tensor | str]:
+    return {key: _sendable(value) for key, value in state_dict.items() if key.startswith(prefix)}
 
 
 def _sendable(value: object) -> Tensor | str:
