@@ -1,5 +1,29 @@
 cmake_minimum_required(VERSION 3.18)
-project(normfuse LANGUAGES CXX)
+project(normfuse LANGUAGES NONE)
+find_package(Python COMPONENTS Interpreter REQUIRED)
+
+# A GPU needs no C++, so a machine with no compiler gets the package without this library.
+# A compiler that the user names, or one that is found and fails, is still an error.
+# scikit-build-core fills an empty CXX with the compiler that built Python, which may be absent.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sysconfig; print(sysconfig.get_config_var('CXX') or '')"
+  OUTPUT_VARIABLE pythons OUTPUT_STRIP_TRAILING_WHITESPACE)
+string(REGEX REPLACE " .*" "" pythons "${pythons}")
+string(REGEX REPLACE " .*" "" named "$ENV{CXX}")
+if(NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE AND (NOT named OR named STREQUAL pythons))
+  unset(compiler CACHE)
+  find_program(compiler NAMES ${named} c++ g++ clang++ PATHS ENV PATH NO_DEFAULT_PATH)
+  if(NOT compiler)
+    message(WARNING "No C++ compiler was found, so normfuse is installed without its CPU kernels. "
+      "The GPU kernels do not need them. `normfuse info` tells how to add them.")
+    return()
+  endif()
+  get_filename_component(usable "${named}" PROGRAM)
+  if(NOT usable)
+    set(ENV{CXX} "${compiler}")
+  endif()
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 20)  # for apache-tvm-ffi's headers
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,22 +39,33 @@ if(NORMFUSE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(Python COMPONENTS Interpreter REQUIRED)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(tvm_ffi CONFIG REQUIRED)
-find_package(OpenMP)
 
 add_library(normfuse_cpu MODULE csrc/binding.cpp csrc/dispatch.cpp csrc/schedule.cpp
   csrc/schedule_layers.cpp)
 set_target_properties(normfuse_cpu PROPERTIES SUFFIX .so)
 target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::header)
-if(NOT CMAKE_CROSSCOMPILING)  # the one that was found is this machine's
-  target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::shared)
-endif()
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(normfuse_cpu PRIVATE OpenMP::OpenMP_CXX)
+if(APPLE)
+  # apache-tvm-ffi and torch's libomp are loaded first, and give their symbols. A second libomp
+  # would end the process, so only a header is taken from Homebrew's or MacPorts'.
+  target_link_options(normfuse_cpu PRIVATE "LINKER:-undefined,dynamic_lookup")
+  find_path(OMP_INCLUDE omp.h
+    PATHS /opt/homebrew/opt/libomp/include /usr/local/opt/libomp/include /opt/local/include/libomp)
+  if(OMP_INCLUDE AND CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    target_compile_options(normfuse_cpu PRIVATE "SHELL:-Xclang -fopenmp")
+    target_include_directories(normfuse_cpu SYSTEM PRIVATE "${OMP_INCLUDE}")
+  endif()
+else()
+  if(NOT CMAKE_CROSSCOMPILING)  # the one that was found is this machine's
+    target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::shared)
+  endif()
+  find_package(OpenMP)
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(normfuse_cpu PRIVATE OpenMP::OpenMP_CXX)
+  endif()
 endif()
 
 # The kernels' one source, compiled into the namespace `isa` with that instruction set's flags.

@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 from normfuse.backends.errors import UnavailableError
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
-_LIBRARY = "libnormfuse_cpu.so"
+_LIBRARY = "libnormfuse_cpu.so"  # on macOS too
+HOW_TO_BUILD = (
+    "To get the CPU kernels, install a C++20 compiler: `apt install g++` on Debian and Ubuntu, or "
+    "`xcode-select --install` on macOS. Then install normfuse again, from the same folder or URL: "
+    "`pip install --force-reinstall --no-deps --no-cache-dir SOURCE`. The GPU kernels need neither."
+)
 
 
 class Library(NamedTuple):
@@ -19,8 +24,17 @@ class Library(NamedTuple):
     threaded: bool
 
 
+def is_installed() -> bool:
+    """An install that finds no compiler leaves the library out."""
+    return (resources.files("normfuse") / _LIBRARY).is_file()
+
+
 @functools.cache
 def load() -> Library:
+    if not is_installed():
+        raise UnavailableError(
+            f"this install has no CPU kernels ({_LIBRARY}); `normfuse info` tells how to get them"
+        )
     try:
         import tvm_ffi
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
+from normfuse.backends.cpu import library
 from normfuse.tables import table
 from normfuse.tools import machine
 from normfuse.tools.check.cases import CASES
@@ -24,7 +25,7 @@ def check(
 ) -> None:
     """Run the accuracy cases against float64 on this machine's devices."""
     failures = []
-    for name in device or map(str, machine.devices()):
+    for name in device or _every_device():
         target = served_device(name)
         shares = defaultdict(list)
         for case, (share, detail) in zip(CASES, _run_all(target), strict=True):
@@ -40,6 +41,14 @@ def check(
     if failures:
         show(*failures)
         fail(f"{len(failures)} cases failed")
+
+
+def _every_device() -> list[str]:
+    names = [str(device) for device in machine.devices()]
+    if len(names) > 1 and not library.is_installed():  # a GPU's user needs no CPU kernels
+        names.remove("cpu")
+        show(f"cpu is not checked: {machine.backend_status(torch.device('cpu'))}")
+    return names
 
 
 def _run_all(device: torch.device) -> list[tuple[float, str]]:

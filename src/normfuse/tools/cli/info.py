@@ -2,6 +2,7 @@
 
 import torch
 
+from normfuse.backends.cpu import library
 from normfuse.tables import table
 from normfuse.tools import machine
 from normfuse.tools.cli.common import show
@@ -19,3 +20,5 @@ def info() -> None:
         table("Devices", ("device", "name", "back end"), rows),
         f"CPU threads: {torch.get_num_threads()}",
     )
+    if not library.is_installed():
+        show(library.HOW_TO_BUILD)
