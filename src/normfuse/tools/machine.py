@@ -55,6 +55,12 @@ def device_name(device: torch.device) -> str:
     return model[1] if model else platform.machine()
 
 
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def backend_status(device: torch.device) -> str:
     """The device's back end and what it runs, or why the reference stands in."""
     name = backends.NATIVE[device.type]

@@ -2,16 +2,20 @@
 
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin, get_type_hints
 
 from normfuse.tools.bench.grids import Cell
 
 FORMAT = 1
 OURS = "normfuse"
 COPIES = ("copy", "negate")  # two ways to move the bytes; the faster is the yardstick
+_KINDS = {
+    dict: "an object", list: "a list", str: "text", int: "an integer", float: "a number",
+    bool: "true or false",
+}  # fmt: skip
 
 
 class Measurement(NamedTuple):
@@ -86,17 +90,82 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
+        """Raises ValueError, naming the entry at fault. Any contender or figure is accepted."""
         try:
-            document = json.loads(path.read_bytes())
-            if document["format"] != FORMAT:
-                raise ValueError(f"its format is {document['format']}, expected {FORMAT}")
-            records = document["measurements"]
-            measurements = [Measurement(**{**r, "cell": Cell(**r["cell"])}) for r in records]
-            races = [Race(**race) for race in document.get("races", ())]
-            return cls(document["machine"], document["skipped"], measurements, races)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a results file of this release: {error}") from error
+            document = _checked("the file", json.loads(path.read_bytes()), dict)
+            if (found := _entry("", document, "format", int)) != FORMAT:
+                raise ValueError(f"its format is {found}, expected {FORMAT}")
+            records = _entry("", document, "measurements", list)
+            races = _checked("races", document.get("races", []), list)
+            return cls(
+                _entry("", document, "machine", dict),
+                _entry("", document, "skipped", dict),
+                [_measurement(f"measurements[{i}]", record) for i, record in enumerate(records)],
+                [_race(f"races[{i}]", record) for i, record in enumerate(races)],
+            )
+        except (RecursionError, ValueError) as error:
+            unread = isinstance(error, (json.JSONDecodeError, UnicodeError, RecursionError))
+            cause = f"it is not JSON ({error})" if unread else error
+            raise ValueError(f"{path} is not a results file of this release: {cause}") from error
 
 
 def geometric_mean(measurements: list[Measurement]) -> float:
     return statistics.geometric_mean(m.ratio for m in measurements)
+
+
+def _checked(place: str, value: Any, kind: type) -> Any:
+    found = type(value)
+    if found is int and abs(value) >= 1 << 63:
+        raise ValueError(f"{place} is too large")
+    if found is not kind and (found, kind) != (int, float):
+        shown = _KINDS[found] if found in (dict, list) else json.dumps(value)[:40]
+        raise ValueError(f"{place} is {shown}, expected {_KINDS[kind]}")
+    return value
+
+
+def _entry(place: str, holder: dict[str, Any], name: str, kind: type) -> Any:
+    if name not in holder:
+        raise ValueError(f"{place or 'it'} has no {name!r}")
+    return _checked(f"{place}.{name}".lstrip("."), holder[name], kind)
+
+
+def _fields(place: str, record: Any, kind: Any) -> dict[str, Any]:
+    """The record's value for each field of a named tuple, of the type that the field declares."""
+    given = kind._field_defaults | _checked(place, record, dict)
+    declared = {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
+    return {
+        name: _entry(place, given, name, each if each in _KINDS else dict)
+        for name, each in declared.items()
+    }
+
+
+def _check_rounds(place: str, rounds: dict[str, Any], needed: Iterable[str]) -> None:
+    for name in (*needed, *rounds):
+        times = _entry(f"{place}.rounds", rounds, name, list)
+        if not times:
+            raise ValueError(f"{place}.rounds.{name} is empty, expected times")
+        for index, time in enumerate(times):
+            # Within these bounds, no ratio of two overflows.
+            if not 1e-100 < _checked(at := f"{place}.rounds.{name}[{index}]", time, float) < 1e100:
+                raise ValueError(f"{at} is {time}, expected a positive time in seconds")
+
+
+def _measurement(place: str, record: Any) -> Measurement:
+    fields = _fields(place, record, Measurement)
+    _check_rounds(place, fields["rounds"], (OURS, *COPIES))
+    fields["cell"] = Cell(**_fields(f"{place}.cell", fields["cell"], Cell))
+    return Measurement(**fields)
+
+
+def _race(place: str, record: Any) -> Race:
+    race = Race(**_fields(place, record, Race))
+    _check_rounds(place, race.rounds, ())
+    counts = sorted({len(times) for times in race.rounds.values()})
+    if len(race.rounds) > 1 and (len(counts) > 1 or counts == [1]):
+        raise ValueError(
+            f"{place} has contenders with {' and '.join(map(str, counts))} rounds, "
+            "expected the same number for each, and at least 2"
+        )
+    for name in race.figures:
+        _entry(f"{place}.figures", race.figures, name, float)
+    return race

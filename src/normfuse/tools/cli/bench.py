@@ -1,6 +1,9 @@
 """`normfuse bench`."""
 
+import os
+import platform
 import re
+import tempfile
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +21,8 @@ from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
 _SUITES = ("norms", "models", "sharded", "adapters", "options", "launches")
+# At the least: a cell is first checked against its input, output and their gradients in float64.
+_BYTES_AN_ELEMENT = 32
 
 
 def bench(
@@ -46,7 +51,9 @@ def bench(
     if load is not None:
         try:
             show(*present.tables(Results.load(load)))
-        except (OSError, ValueError) as error:
+        except OSError as error:
+            fail(f"cannot read {load}: {error.strerror}")
+        except ValueError as error:
             fail(str(error))
         return
 
@@ -62,11 +69,13 @@ def bench(
         fail("the launches suite needs Triton, though no GPU")
     offered = [name for name, each in PEERS.items() if target.type in each.devices]
     operations, dtypes = among("--op", op, grids.OPERATIONS), among("--dtype", dtype, grids.DTYPES)
-    cells = grids.grid(target, operations, dtypes, [_shape(text) for text in shape or ()], quick)
+    shapes = [_shape(text, target) for text in shape or ()]
+    cells = grids.grid(target, operations, dtypes, shapes, quick)
     peers = among("--peer", peer, offered) or [n for n in offered if not quick or n != "compile"]
     works = among("--work", work, workloads.WORKLOADS) or list(workloads.WORKLOADS)
     name = target.type if suite == "norms" else f"{target.type}-{suite}"
     path = _writable(output or Path("results", f"{name}.json"))
+    warm_allocator &= platform.libc_ver()[0] == "glibc"  # no other allocator has the setting
 
     results = Results(
         {
@@ -106,6 +115,8 @@ def bench(
                 run(results, cells, target, peers, warm_allocator, advance)
     except BrokenProcessPool:
         fail("a worker process died, most likely out of memory: choose fewer or smaller cells")
+    except (ArithmeticError, MemoryError, RuntimeError) as error:  # inaccurate, or out of memory
+        fail(f"the benchmark stopped: {type(error).__name__}: {error}")
     finally:
         if results.measurements or results.races:  # an interrupted run keeps what it measured
             results.save(path)
@@ -135,17 +146,29 @@ def _models(
 
 
 def _writable(path: Path) -> Path:
-    if path.suffix != ".json" or path.is_dir():
-        fail(f"--output is {str(path)!r}, expected a file that ends in .json")
+    """Found out now, and not after minutes of timing."""
     try:
+        if path.suffix != ".json" or path.is_dir():
+            fail(f"--output is {str(path)!r}, expected a file that ends in .json")
         path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+        for each in (path, path.with_suffix(".png")):
+            if each.is_dir() or (each.exists() and not os.access(each, os.W_OK)):
+                fail(f"cannot write {each}: it is a folder, or read-only")
     except OSError as error:
-        fail(f"cannot write {path}: {error}")
+        fail(f"cannot write {path}: {error.strerror}")
     return path
 
 
-def _shape(text: str) -> grids.Shape:
-    match = re.fullmatch(r"([1-9][0-9]*)[xX]([1-9][0-9]*)", text.strip())
+def _shape(text: str, device: torch.device) -> grids.Shape:
+    match = re.fullmatch(r"([1-9][0-9]{0,30})[xX]([1-9][0-9]{0,30})", text.strip())
     if match is None:
         fail(f"--shape is {text!r}, expected ROWSxWIDTH, such as 2048x768")
-    return int(match[1]), int(match[2])
+    rows, width = int(match[1]), int(match[2])
+    needed, memory = rows * width * _BYTES_AN_ELEMENT, machine.memory_bytes(device)
+    if needed > memory:
+        fail(
+            f"--shape is {text!r}, which needs at least {needed / 2**30:.3g} GiB of memory, "
+            f"and {device} has {memory / 2**30:.3g} GiB"
+        )
+    return rows, width

@@ -32,7 +32,10 @@ def progress() -> Progress:
 
 
 def fail(message: str) -> NoReturn:
-    typer.echo(f"normfuse: {message}", err=True)
+    """The message may quote another library's, which can have several lines."""
+    typer.echo(
+        f"normfuse: {' '.join(filter(None, map(str.strip, message.splitlines())))}", err=True
+    )
     raise typer.Exit(1)
 
 
