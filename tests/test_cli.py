@@ -1,7 +1,10 @@
 """The command, run as a user would."""
 
 import contextlib
+import functools
 import json
+import math
+import operator
 import os
 import re
 import runpy
@@ -17,7 +20,7 @@ from typer.testing import CliRunner
 from normfuse import functional
 from normfuse.backends.cpu import library as cpu
 from normfuse.tools.bench import clocks, grids, loading, models, peers, worker, workloads
-from normfuse.tools.bench.results import Measurement, Results
+from normfuse.tools.bench.results import COPIES, Measurement, Results
 from normfuse.tools.check.cases import CASES
 from normfuse.tools.cli import app, bench, check
 
@@ -188,12 +191,88 @@ def test_results_of_the_first_format_open(tmp_path):
     assert "2.50x" in output and "[b]x" in output
 
 
+def stored_results():
+    cell = {"operation": "a later one", "dtype": "float8", "rows": 1, "width": 8}
+    rounds = {name: [1e-6] for name in ("normfuse", "a later peer", *COPIES)}
+    record = {"cell": cell, "mode": "forward", "clock": "wall", "bytes": 64, "rounds": rounds}
+    race = {"name": "r", "rounds": {"a": [1, 2], "b": [0.5, 1]}, "figures": {"later": math.nan}}
+    return {"format": 1, "machine": {}, "skipped": {}, "measurements": [record], "races": [race]}
+
+
+def places_in(value):
+    keys = value if type(value) is dict else range(len(value)) if type(value) is list else ()
+    for key in keys:
+        yield (key,)
+        yield from ((key, *rest) for rest in places_in(value[key]))
+
+
+def load_with(path, place, value):
+    """The command's result, with the value at that place. `...` takes the entry out."""
+    holder = functools.reduce(operator.getitem, place[:-1], document := stored_results())
+    holder[place[-1]] = value
+    if value is ...:
+        del holder[place[-1]]
+    path.write_text(json.dumps(document))
+    return CliRunner().invoke(app, ["bench", "--load", str(path)], catch_exceptions=False)
+
+
+ROUNDS = ("measurements", 0, "rounds")
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (("machine",), None, "machine is null, expected an object"),
+        (("format",), 2, "its format is 2, expected 1"),
+        ((*ROUNDS, "normfuse"), ..., "measurements[0].rounds has no 'normfuse'"),
+        ((*ROUNDS, "copy", 0), 0, "rounds.copy[0] is 0, expected a positive time"),
+        ((*ROUNDS, "copy", 0), "1\n", r'rounds.copy[0] is "1\n", expected a number'),
+        (("races", 0, "rounds", "b"), [1], "races[0] has contenders with 1 and 2 rounds"),
+    ],
+)
+def test_a_spoilt_results_file_gets_the_entrys_name(tmp_path, place, value, message):
+    result = load_with(tmp_path / "r.json", place, value)
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1 and message in line
+
+
+def test_results_may_hold_later_names(tmp_path):
+    result = load_with(tmp_path / "r.json", ("measurements", 0, "later"), [])
+    assert result.exit_code == 0 and "a later peer" in result.output and "nan" in result.output
+
+
+@pytest.mark.parametrize(
+    "value", [None, ..., "[/b]", [], {}, 0, -1, True, 1e-320, 10**400, math.nan, math.inf, [[]]],
+    ids=lambda value: repr(value)[:8],
+)  # fmt: skip
+@pytest.mark.sampled(4)
+def test_any_entry_of_a_results_file_is_shown_or_refused(tmp_path, value):
+    for place in places_in(stored_results()):
+        result = load_with(tmp_path / "r.json", place, value)
+        assert result.exit_code == 0 or len(result.output.splitlines()) == 1, place
+
+
+def exhaust(*_):
+    torch.empty(1 << 60)
+
+
+def test_bench_says_when_memory_runs_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "run", exhaust)
+    (line,) = normfuse("bench", "--output", tmp_path / "r.json", status=1).splitlines()
+    assert "the benchmark stopped" in line and "allocate" in line
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["bench", "--op", "norm"], "--op is 'norm', expected one of layer_norm"),
         (["bench", "--dtype", "int8"], "--dtype is 'int8'"),
         (["bench", "--shape", "0x4"], "--shape is '0x4', expected ROWSxWIDTH"),
+        (["bench", "--shape", "99999999x99999999"], "needs at least 2.98e+08 GiB of memory"),
+        (["bench", "--shape", "9" * 5000 + "x4"], "expected ROWSxWIDTH"),
+        (["bench", "--output", "r" * 300 + ".json"], "File name too long"),
+        (["bench", "--load", ROOT / "docs"], "docs: Is a directory"),
+        (["bench", "--load", ROOT / "docs/results/cpu.png"], "it is not JSON"),
         (["bench", "--peer", "liger"], "--peer is 'liger', expected one of eager"),
         (["bench", "--output", "r.txt"], "expected a file that ends in .json"),
         (["bench", "--output", ROOT / "Makefile/r.json"], "cannot write"),
@@ -203,8 +282,10 @@ def test_results_of_the_first_format_open(tmp_path):
         (["bench", "models", "--op", "rms_norm"], "--op is for `normfuse bench norms`"),
         (["try", "x", "--dtype", "int8"], "--dtype is 'int8'"),
         (["check", "--device", "tpu"], "--device is 'tpu', expected one of cpu"),
-        (["try", "./no/such/folder"], "cannot load './no/such/folder'"),
-        (["try", ROOT / "csrc"], "cannot load"),
+        (["try", "./no/such/folder"], "cannot load './no/such/folder': there is no such folder"),
+        (["try", ""], "there is no such folder"),
+        (["try", "my model"], "there is no such folder"),
+        (["try", ROOT / "csrc"], "it has no config.json"),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],
 )
