@@ -252,6 +252,13 @@ def test_any_entry_of_a_results_file_is_shown_or_refused(tmp_path, value):
         assert result.exit_code == 0 or len(result.output.splitlines()) == 1, place
 
 
+@pytest.mark.slow
+def test_bench_says_when_an_operation_does_not_take_the_shape(tmp_path):
+    cell = ("--op", "rotary", "--dtype", "float32", "--shape", "4x33")
+    (line,) = normfuse("bench", *cell, "--output", tmp_path / "r.json", status=1).splitlines()
+    assert "33 columns, expected an even number" in line
+
+
 def exhaust(*_):
     torch.empty(1 << 60)
 

@@ -115,7 +115,8 @@ def bench(
                 run(results, cells, target, peers, warm_allocator, advance)
     except BrokenProcessPool:
         fail("a worker process died, most likely out of memory: choose fewer or smaller cells")
-    except (ArithmeticError, MemoryError, RuntimeError) as error:  # inaccurate, or out of memory
+    except (ArithmeticError, MemoryError, RuntimeError, ValueError) as error:
+        # A result was inaccurate, memory ran out, or an operation does not take the shape.
         fail(f"the benchmark stopped: {type(error).__name__}: {error}")
     finally:
         if results.measurements or results.races:  # an interrupted run keeps what it measured
