@@ -50,6 +50,17 @@ class WrittenGelu(nn.Module):
         return x * 0.5 * (1 + torch.erf(x / 2**0.5))
 
 
+def turn(q, k, cos, sin):
+    def swapped(x):
+        return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), -1)
+
+    return q * cos + swapped(q) * sin, k * cos + swapped(k) * sin
+
+
+def handed_over(module, x):
+    return module.fc1(module.act3(module.fc0(x)) * x)
+
+
 class Logger(nn.Module):
     def __init__(self, name):
         super().__init__()
@@ -69,6 +80,8 @@ class Base(nn.Module):
         self.narrow = nn.Linear({WIDTH} + 1, {WIDTH})
         self.drop0, self.drop1 = nn.Dropout(1e-12), nn.Dropout(0.0)
         self.act0, self.act1, self.act2 = nn.GELU(), WrittenGelu(), nn.GELU("tanh")
+        self.act3, self.wide = nn.SiLU(), nn.Linear({WIDTH}, 2 * {WIDTH})
+        self.angles = torch.arange({WIDTH}.0)[None]
         self.relu = nn.ReLU(inplace=True)
         self.norm0, self.norm1 = nn.LayerNorm({WIDTH}), Rms()
         self.norm2 = nn.RMSNorm({WIDTH}, 1e-6)
@@ -82,7 +95,7 @@ class Base(nn.Module):
     def branch(self, x):
         return self.drop0(self.fc0(x))
 """
-CHILDREN = "fc0 fc1 drop0 drop1 act0 act1 act2 norm0 norm1 norm2 log0 stack".split()
+CHILDREN = "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide norm0 norm1 norm2 log0 stack".split()
 
 # {v}, {w} and {u} are variables. {L}, {A}, {D}, {N} and {G} are children: a linear layer, an
 # activation, a dropout, a norm and a logger.
@@ -109,6 +122,20 @@ STATEMENTS = [
     "{v} = {L}({D}(self.relu({L}({w}))))",
     "{v} = {L}({D}(F.relu({w})))",
     "{v} = F.gelu({L}({w}), approximate='tanh') * {u}.tanh()",
+    "{v} = {L}({A}({L}({w})) * {L}({u}))",
+    "{v} = {A}({w}) * {L}({u})",
+    "{v} = {A}({w}) * self.relu({w})",
+    "{v} = {G}({u}) * F.silu({L}({w}), inplace=True)",
+    "g = {A}({L}({w}))\n{v} = {L}({u})\nif self.early:\n    {v} = {D}(g * {v})",
+    "{w} = {w} * 1\ng = torch.sigmoid({w})\n{w}.mul_(2)\n{v} = g * {u}",
+    "g, r = self.wide({w}).chunk(2, dim=-1)\n{v} = {L}({A}(g) * r)",
+    "g, r = self.wide({w}).chunk(2, -1)\n{v} = g * {A}(r)\n{u} = g + {u}",
+    "{v} = handed_over(self, {w})",
+    "{v} = {L}({w})\nif FLAG:\n    {v} = {A}({v})\nelse:\n    {u} = {G}({u})",
+    "{v}, {w} = turn({N}({v}), {N}({w}), self.angles.cos().to(x), self.angles.sin().to(x))",
+    "cos, sin = self.angles.cos().to(x), self.angles.sin().to(x)\n"
+    "q = {N}({v}).transpose(0, 1)\nk = {N}({L}({u})).transpose(0, 1)\n{w} = {L}({w})\n"
+    "q, k = turn(q, k, cos, sin)\n{v}, {u} = q.transpose(0, 1), k.transpose(0, 1)",
     "{v} = {w} + {u}\nr = {v}\n{v} = {N}({v})\n{v} = r + {L}({v})",
     "{v} = {w} + self.branch({u})\n{v} = {v} + self.helper({N}({v}))",
     "{v} = {w} + {u}\nif self.early:\n    {v} = {N}({v})",
@@ -171,7 +198,7 @@ HELPERS = [
     "return x + {D}({G}(x))",
 ]
 DECORATORS = ["", "", "@logged", "@scaled\n@logged", "@torch.enable_grad()"]
-_KINDS = {"L": ("fc", 2), "A": ("act", 3), "D": ("drop", 2), "N": ("norm", 3), "G": ("log", 2)}
+_KINDS = {"L": ("fc", 2), "A": ("act", 4), "D": ("drop", 2), "N": ("norm", 3), "G": ("log", 2)}
 
 
 def _filled(draw, template, *blocks):

@@ -2,14 +2,17 @@
 
 import copy
 import functools
+from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import tiny
+from architectures import configuration, tiny
+from transformers import AutoModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from normfuse import accelerate, report
+from normfuse import accelerate, report, verify
 from normfuse.accelerate.probing import distance, noise
 
 pytestmark = [
@@ -111,3 +114,36 @@ def test_an_architecture(kind, attention, calls):
         assert_same(got, expected)
         layers = any(isinstance(each, GradientCheckpointingLayer) for each in stock.modules())
         assert ours == theirs and (ours >= 4 or not layers)
+
+
+def small_decoder(kind):
+    """The model and its inputs, if it is a decoder that stock can run at a small size."""
+    try:
+        if (config := configuration(kind, 0.0)).sub_configs or config.is_encoder_decoder:
+            return None
+        with torch.device("meta"):
+            if AutoModel.from_config(config).num_parameters() > 30e6:
+                return None
+        model, inputs = tiny(kind, p=0.0), {"input_ids": torch.randint(3, 60, (3, 9))}
+        model.eval()(**inputs)[0].sum().backward()
+    except Exception:
+        return None
+    return (model, inputs) if getattr(config, "is_decoder", True) else None
+
+
+@pytest.mark.slow
+def test_the_share_of_decoders_with_each_fusion():
+    """The counts of docs/models.md. A kind counts where `verify` saw its kernel run."""
+    counts = {"dense": Counter(), "experts": Counter()}
+    for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        if built := small_decoder(kind):
+            model, inputs = built
+            missed = verify(accelerate(model), **inputs).not_run
+            ran = {e.kind for e in report(model) if e.applied and (e.name, e.kind) not in missed}
+            experts = any("expert" in name for name, _ in model.named_parameters())
+            counts["experts" if experts else "dense"].update(["types", *ran])
+            print(kind, "lacks", *sorted({"mlp", "residual", "rotary"} - ran))
+    print(counts)
+    total = counts["dense"] + counts["experts"]
+    shares = [total[kind] / total["types"] for kind in ("mlp", "residual", "rotary")]
+    assert total["types"] > 100 and shares[0] >= 0.8 and min(shares) >= 0.65

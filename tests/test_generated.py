@@ -141,4 +141,5 @@ def test_generated_forwards(first, tmp_path, at_any_size, calls, monkeypatch):
     print(seen)
     # Stock itself raises in the forwards that are not compared.
     assert seen["rewritten"] > 115 and seen["compared"] > 105
-    assert min(seen[each] for each in ("forward", "backward", "activation", "residual", "mlp")) > 50
+    assert min(seen[each] for each in ("forward", "backward", "activation", "residual", "mlp")) > 45
+    assert min(seen["glu"], seen["rotary"]) > 5

@@ -1,7 +1,12 @@
 """Real weights and real sentences."""
 
+import argparse
 import copy
+import decimal
+import difflib
+import inspect
 
+import peft
 import pytest
 import torch
 from torch.testing import assert_close
@@ -62,3 +67,39 @@ def test_greedy_decoding_gives_the_same_tokens(name, auto, calls):
     models = (accelerate(copy.deepcopy(stock)), stock)
     assert_close(*(model.generate(prompt, max_new_tokens=16, do_sample=False) for model in models))
     assert calls["forward"] > 100
+
+
+def losses(model, tokens, autocast):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, curve = torch.optim.AdamW(trained, lr=2e-5 if len(trained) < 400 else 3e-4), []
+    for batch in tokens:
+        with torch.autocast("cpu", enabled=autocast):
+            loss = model.train()(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        curve.append(loss.item())
+    return torch.tensor(curve)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "checkpointed"])
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_fine_tuning_gives_stocks_loss_curve(autocast, lora, checkpointing, monkeypatch, calls):
+    monkeypatch.undo()  # at the shipped sizes
+    name = "HuggingFaceTB/SmolLM2-135M"
+    text = inspect.getdoc(argparse) + inspect.getdoc(decimal) + inspect.getdoc(difflib.Differ)
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    tokens = tokens[: 10 * 64].view(10, 2, 32).repeat(2, 1, 1)
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if lora:
+        stock = peft.get_peft_model(stock, peft.LoraConfig(r=8, target_modules="all-linear"))
+    if checkpointing:
+        stock.gradient_checkpointing_enable()
+    fused = accelerate(copy.deepcopy(stock))
+    got, expected = losses(fused, tokens, autocast), losses(stock, tokens, autocast)
+    print(f"{expected[0]:.3f} to {expected[-1]:.3f}; differs by {(got - expected).abs().max():.1e}")
+    assert_close(got, expected, rtol=0, atol=0.1 if autocast else 1e-3)
+    assert expected[10:].mean() < expected[:10].mean() - 0.3
+    assert min(calls["glu"], calls["rotary"], calls["backward"]) >= 2 * 30 * len(tokens)

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import limits, norms
+from normfuse.accelerate import limits
 from normfuse.accelerate.rules import add_norm
 from normfuse.compat import apex, open_lm, protenix
 
@@ -445,8 +445,8 @@ def test_verify_runs_what_training_runs_at_the_shipped_sizes(monkeypatch):
     def wrong_with_dropout(*args, dropout_p, **kwargs):
         return real(*args, dropout_p=dropout_p, **kwargs) * (1.01 if dropout_p else 1)
 
-    real = norms.add_layer_norm
-    monkeypatch.setattr(norms, "add_layer_norm", wrong_with_dropout)
+    real = add_norm.add_layer_norm
+    monkeypatch.setattr(add_norm, "add_layer_norm", wrong_with_dropout)
     with pytest.raises(AssertionError, match="verify: output differs"):
         verify(model, x)
 

@@ -153,6 +153,21 @@ def test_unpad_reaches_berts_family(kind, packed):
     assert packed == [10, 10]
 
 
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("mask", ["left", "scattered", "long"])
+def test_unpad_with_rotary_tables_and_a_sliding_window(implementation, mask):
+    stock = tiny("modernbert", attn_implementation=implementation, local_attention=4)
+    fused, inputs = accelerate(copy.deepcopy(stock), unpad=True), batch(stock, mask)
+    real = inputs["attention_mask"]
+    assert len(applied(fused, "unpad")) == 2
+    with FlopCounterMode(display=False) as ours:
+        got = step(fused, inputs)
+    with FlopCounterMode(display=False) as theirs:
+        assert_alike(got, step(stock, inputs, real[..., None]))
+    assert ours.get_total_flops() < 0.9 * theirs.get_total_flops()
+    assert verify(fused, **inputs).output_error < 1e-5
+
+
 def test_unpad_gives_the_same_zeros_where_it_cannot_skip(packed):
     model = accelerate(tiny("bert").eval(), unpad=True)
     inputs = batch(model)
@@ -328,8 +343,8 @@ def test_the_report_follows_a_layers_settings(before):
 
 def test_the_report_on_llama():
     text = " ".join(str(report(accelerate(tiny("llama", p=0.0)))).split())
-    assert "7 of 11 fused" in text and "rms_norm 5 0" in text
-    assert "mlp 2 layers.*.mlp it has SiLUActivation" in text and "unpad" not in text
+    assert "11 of 13 fused" in text and "rms_norm 5 0" in text and "rotary 2 0" in text
+    assert "attention 2 layers.*.self_attn it runs SDPA" in text and "unpad" not in text
 
 
 # ---- What a swap must not disturb

@@ -49,7 +49,7 @@ def _parsed(text: str, filename: str) -> tuple[set[CodeType], dict[tuple[str, in
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the import has shown them
             tree = ast.parse(text, filename)
-            codes = set(_nested(compile(tree, filename, "exec", dont_inherit=True)))
+            codes = set(nested(compile(tree, filename, "exec", dont_inherit=True)))
     except (SyntaxError, ValueError):
         return set(), {}
     definitions: dict[tuple[str, int], list[Any]] = {}
@@ -67,11 +67,11 @@ def _parsed(text: str, filename: str) -> tuple[set[CodeType], dict[tuple[str, in
     return codes, definitions
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def compiled(

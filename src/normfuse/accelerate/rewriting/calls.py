@@ -1,12 +1,13 @@
 """The sites that every rule shares: calls of children, and products."""
 
 import ast
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from normfuse.accelerate import norms, roles, swap
+from normfuse.accelerate import norms, overwritten, roles, swap
 from normfuse.accelerate.rewriting import flow, links
 from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
 from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
@@ -29,14 +30,18 @@ def handed(frame: Frame, defer: int, result: Any) -> Any:
         return result.result()
     result.is_taken = False
     if defer > links.STRAIGHT:
-        frame.waiting.append(result)
+        frame.waiting.append(weakref.ref(result))
     return result
 
 
 def announce(frame: Frame, callee: roles.Callee | None, x: object = None) -> None:
     """Before any of the model's code runs: compute each waiting result that it might disturb."""
-    frame.waiting = [each for each in frame.waiting if not (each.is_taken or each.is_computed)]
-    for each in frame.waiting:
+    live = (reference() for reference in frame.waiting)
+    waiting = [each for each in live if each and not (each.is_taken or each.is_computed)]
+    frame.waiting = list(map(weakref.ref, waiting))
+    if waiting and callee and callee.in_place and isinstance(x, Tensor) and swap.served(x):
+        overwritten.mark(x)
+    for each in waiting:
         tensors = each.settle() if callee and not callee.in_place else None
         if callee is None or tensors is None:
             each.result()

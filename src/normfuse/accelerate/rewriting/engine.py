@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -63,7 +64,8 @@ class Frame:
         self.fewest = limits.fewest(module)
         self.ahead: Any = None  # a result that one site has worked out for the next
         self.halves: Any = None  # a tensor and its two halves, for which a product is the only use
-        self.waiting: list[Deferred] = []  # the results that a call must be announced to
+        # The results that a call must be announced to. Weak, since they may hold the frame.
+        self.waiting: list[weakref.ref[Deferred]] = []
 
 
 class Body:

@@ -30,12 +30,15 @@ def next_callee(node: ast.expr, body: Body) -> tuple[ast.expr, list[ast.expr]]:
     return ast.Constant(None), []
 
 
-def predicted(function: Callable[[int], Any], ndim: int) -> Any:
-    """The callee, or None if a condition on the way to it cannot be read without running code."""
+def predicted(function: Callable[[int], Any] | None, ndim: int) -> tuple[Any, bool]:
+    """The callee, and whether it has the last use of the result.
+
+    There is none if a condition on the way to it cannot be read without running code.
+    """
     try:
-        return function(ndim)
+        return (function and function(ndim)) or (None, True)
     except (AttributeError, NameError, TypeError):
-        return None
+        return None, True
 
 
 def _setting(value: object) -> object:
@@ -95,7 +98,10 @@ class _Search:
                     seen = self.body.flow.live_after[end] | self.body.flow.shared[start]
                     if after is not None and not after & seen and self._is_child(function):
                         self.succeeded = True
-                        callee = self._peeked(function)
+                        last = aliases == {name} and self.body.flow.is_last_use(name, statement)
+                        callee: ast.expr = ast.Tuple(
+                            [self._peeked(function), ast.Constant(last)], ast.Load()
+                        )
                         for condition in self.unless:
                             callee = ast.IfExp(condition, ast.Constant(None), callee)
                         return callee, function

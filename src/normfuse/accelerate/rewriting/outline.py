@@ -99,16 +99,25 @@ def steps(
         for name in flow.writes(*node.targets)
     }
 
+    def reached(node: ast.AST) -> bool:
+        """False in a branch that the module's settings rule out."""
+        if (parent := body.parents.get(node)) is None:
+            return True
+        if isinstance(parent, ast.If) and node is not parent.test:
+            if _truth(parent.test, module, body) is (node in parent.orelse):
+                return False
+        return reached(parent)
+
     @functools.cache
     def step(node: ast.AST) -> Step:
         site = body.sites[node]
         callees = [value for each in site.callees for value in _values(each, module, body)]
         returned = isinstance(body.parents.get(node), ast.Return)
-        takers = outside if returned else list(map(step, body.links.takers.get(node, ())))
+        takers = outside if returned else [step(n) for n in body.links.takers[node] if reached(n)]
         after_child = any(_calls_child(x, body) or _variables(x) & results for x in site.operands)
         return Step(site.function, callees, takers, after_child, node)
 
-    for node in body.sites:
+    for node in filter(reached, body.sites):
         if (code := _delegate(node, step(node), body)) is None:
             yield step(node)
         elif not isinstance(inner := rewriter.body(body.owner, *code), str):

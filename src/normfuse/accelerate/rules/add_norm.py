@@ -87,9 +87,9 @@ def _add(
     total = _sum(frame, left, right) if "residual" in frame.kinds else None
     if total is None:
         return computed(left) + computed(right)
-    if defer == links.STRAIGHT:
+    norm, is_last_use = lookahead.predicted(next_callee, total.ndim)
+    if defer and defer != links.SHARED and is_last_use:
         return handed(frame, defer, total)
-    norm = next_callee and lookahead.predicted(next_callee, len(total.branch.shape))
     if norm is not None and (results := total.normalized(norm, return_sum=True)):
         frame.ahead = (norm, *results)
         return results[1]

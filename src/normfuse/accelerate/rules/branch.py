@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normfuse.accelerate import limits, swap
+from normfuse.accelerate import limits, overwritten, swap
 from normfuse.accelerate.rewriting.deferred import Deferred, computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
 from normfuse.accelerate.roles import GATES, Callee
@@ -76,7 +76,9 @@ class Branch(Deferred):
         # The kernel's result is contiguous, and stock's has its input's strides.
         if kind and (self.linear or self.input.is_contiguous()):
             if limits.activation_pays(module, self.shape, self.input.is_cpu, function, p):
-                result = activation.activate(*self.without_bias(), function, p)
+                x, bias = self.without_bias()
+                x = x if function == "identity" else overwritten.safe_to_save(x)
+                result = activation.activate(x, bias, function, p)
                 activated[result] = True
                 if kind == "mlp":
                     swap.note(module, kind)

@@ -11,7 +11,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from normfuse.accelerate import overwritten, roles, swap
+from normfuse.accelerate import roles, swap
 from normfuse.accelerate.rewriting import calls, links
 from normfuse.accelerate.rewriting.deferred import computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
@@ -36,14 +36,12 @@ def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
             return x.then(callee, function=role)
         x = computed(x)
         if callee.in_place:
-            calls.announce(frame, callee)
+            calls.announce(frame, callee, x)
         if role == "relu":
             # The kernel would save x, which stock leaves free to change. A dropout after stock's
             # ReLU can still be fused, and saves nothing more than the ReLU does.
             activated[result := callee.function(x, *callee.args, **callee.kwargs)] = False
             return result
-        if role in GELUS.values():
-            x = overwritten.safe_to_save(x)
         return None if callee.in_place else Branch(frame, x).then(callee, function=role)
     if role == "other" and isinstance(child := callee.function, nn.Module):
         if is_compiled(child) or not swap.reaches_forward(child):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import overwritten, rotations, stock, swap
+from normfuse.accelerate import overwritten, rotations, source, stock, swap
 from normfuse.accelerate.rewriting import calls
 from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
 from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
@@ -18,7 +18,6 @@ from normfuse.accelerate.rewriting.links import Effect
 from normfuse.accelerate.rewriting.outline import Outline
 from normfuse.accelerate.rotations import Call, Place, Rotation
 from normfuse.accelerate.rules.normed import Normed
-from normfuse.accelerate.source import contents
 from normfuse.accelerate.spying import SCALARS
 from normfuse.accelerate.swap import Finding
 from normfuse.functional import rotary_layer_norm, rotary_rms_norm
@@ -44,23 +43,23 @@ def _helper(frame: Frame, defer: int, helper: Any, /, *args: Any, **kwargs: Any)
     return helper(*args, **kwargs)
 
 
+def _placed(value: Any, operands: list[Any]) -> Hashable:
+    """Moves the tensors among the arguments to `operands`, where norms may stay undone."""
+    if type(value) is tuple:
+        return tuple([_placed(each, operands) for each in value])
+    if isinstance(value, (Tensor, Deferred)):
+        operands.append(value if _folds(value) else computed(value))
+        return Place(len(operands) - 1)
+    if not isinstance(value, SCALARS):
+        raise _Unusual
+    return value
+
+
 def _recognised(helper: Any, args: Any, kwargs: Any, operands: list[Any]) -> Rotation | str:
-    """Fills `operands` with the tensors among the arguments, of which norms stay undone."""
-
-    def placed(value: Any) -> Hashable:
-        if type(value) is tuple:
-            return tuple(map(placed, value))
-        if isinstance(value, (Tensor, Deferred)):
-            operands.append(value if _folds(value) else computed(value))
-            return Place(len(operands) - 1)
-        if not isinstance(value, SCALARS):
-            raise _Unusual
-        return value
-
     if not rotations.is_plain(helper):
         return "it has a hook, or a kernel of its own"
     try:
-        places: Any = placed((args, tuple(kwargs.items())))
+        places: Any = _placed((args, tuple(kwargs.items())), operands)
     except _Unusual:
         return "it takes more than tensors and settings"
     tensors = [x.viewed(x.input) if isinstance(x, Normed) else x for x in operands]
@@ -114,8 +113,11 @@ def _code(value: object) -> FunctionType | None:
 @functools.lru_cache(maxsize=1024)
 def _joins_columns(function: FunctionType, depth: int = 2) -> bool:
     """Whether it, or a function that it names, puts tensors side by side, as turning must."""
-    names, scope = function.__code__.co_names, function.__globals__
-    named = [*map(scope.get, names), *map(contents, function.__closure__ or ())]
+    names = [name for code in source.nested(function.__code__) for name in code.co_names]
+    named = [
+        *map(function.__globals__.get, names),
+        *map(source.contents, function.__closure__ or ()),
+    ]
     inner = filter(None, map(_code, named)) if depth else ()
     return not _JOINS.isdisjoint(names) or any(_joins_columns(f, depth - 1) for f in inner)
 

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,16 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
         return sum(storage.nbytes() for storage in self._saved.values())
 
 
+def kept_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """The tensor memory that the call's result holds on to."""
+    held = []
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        held.append(run())
+        return torch.cuda.memory_allocated(device) - before
+    return sum(_changes(lambda: held.append(run())))
+
+
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """The most tensor memory in use during the call, beyond what was in use before it."""
     if device.type == "cuda":
@@ -42,11 +53,21 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+    return max(itertools.accumulate(_changes(run), initial=0))
+
+
+def profiled(device: torch.device, **options: bool) -> Any:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    return profile(activities=activities, **options)  # type: ignore[arg-type]
+
+
+def _changes(run: Callable[[], object]) -> list[int]:
+    """The bytes of each allocation on the CPU, and minus those of each release, in order."""
+    with profiled(torch.device("cpu"), profile_memory=True) as profiler:
         run()
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
         events = json.loads(path.read_bytes())["traceEvents"]
     changes = sorted((e["ts"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]")
-    return max(itertools.accumulate((int(size) for _, size in changes), initial=0))
+    return [int(size) for _, size in changes]

@@ -29,7 +29,7 @@ def compare(
 ) -> tuple[Report, Race]:
     """What `accelerate` changes; and the time, memory and output beside the stock model's."""
     stock, device = work.model.eval(), next(work.model.parameters()).device
-    models = {"stock": stock, OURS: accelerate(_twin(stock), unpad=work.unpad)}
+    models = {"stock": stock, OURS: accelerate(twin(stock), unpad=work.unpad)}
     # Forced, so that a norm that the kernels did not serve would raise.
     with torch.no_grad(), backends.use_backend(backends.NATIVE[device.type]):
         expected, got = (work.run(model).double() for model in models.values())
@@ -47,7 +47,7 @@ def compare(
                 work.run(model)
             figures[f"{contender} MiB saved for backward"] = saved.total / _MIB
     if compile:
-        compiled = _twin(stock)
+        compiled = twin(stock)
         compiled.forward = torch.compile(compiled.forward)  # which `generate` calls too
         steps["compile"], start = _step(work, compiled), time.perf_counter()
         steps["compile"]()
@@ -55,7 +55,7 @@ def compare(
     return report(models[OURS]), Race(name, clocks.steps(steps, device, seconds), figures)
 
 
-def _twin(model: nn.Module) -> nn.Module:
+def twin(model: nn.Module) -> nn.Module:
     """A copy with the very same parameters, since their place in memory affects the time."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 

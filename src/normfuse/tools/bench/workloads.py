@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from normfuse.tools.bench import glue, small_models
 from normfuse.tools.bench.loading import SENTENCES, load, pretrained, runner
 from normfuse.tools.bench.models import Work, compare
 from normfuse.tools.bench.results import Race
@@ -67,9 +68,19 @@ WORKLOADS: dict[str, Callable[[torch.device], Work]] = {
         )
         for mode, train in _MODES.items()
     },
+    **{
+        f"{name}-{str(dtype).removeprefix('torch.')}": functools.partial(
+            small_models.work, name, dtype
+        )
+        for name in small_models.BUILDERS
+        for dtype in (torch.float32, torch.bfloat16)
+    },
 }
 
 
 def race(name: str, device: torch.device, compile: bool) -> Race:
     torch.manual_seed(0)
-    return compare(name, WORKLOADS[name](device), compile, seconds=20)[1]
+    work = WORKLOADS[name](device)
+    if name.rpartition("-")[0] in small_models.BUILDERS:
+        return glue.compare(name, work, compile)
+    return compare(name, work, compile, seconds=20)[1]

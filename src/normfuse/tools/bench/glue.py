@@ -1,0 +1,103 @@
+"""A training step's glue: its time outside matrix products, convolutions and attention."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import re
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from normfuse import accelerate
+from normfuse.accelerate.probing import distance
+from normfuse.tools.bench import bytes_alone, clocks
+from normfuse.tools.bench.memory import kept_bytes, profiled
+from normfuse.tools.bench.models import Work, twin
+from normfuse.tools.bench.results import OURS, Race
+
+LIMIT = "limit"
+_HEAVY = re.compile(r"^(aten|mkldnn)::.*(mm$|mm_$|convolution|conv2d|conv_depthwise|attention)")
+_STEPS, _ROUNDS, _MIB = 8, 3, 1 << 20
+
+
+def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race:
+    """Each contender's glue, as its time; and its kept memory and whole step, as figures."""
+    stock, device = work.model.train(), next(work.model.parameters()).device
+    models = {"stock": stock, "stock again": twin(stock), OURS: accelerate(twin(stock))}
+    expected = work.run(stock).detach()
+    figures = {"relative output difference": distance(work.run(models[OURS]), expected)}
+    step = functools.partial(_step, work, torch.randn_like(expected))
+    if compile:
+        models["compile"], start = twin(stock), time.perf_counter()
+        models["compile"].compile()
+        step(models["compile"])
+        figures["compile warm-up seconds"] = time.perf_counter() - start
+
+    glue: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        for contender, model in models.items():
+            glue[contender].append(_glue_seconds(functools.partial(step, model), device))
+        with bytes_alone.in_place_of_kernels(device):
+            glue[LIMIT].append(_glue_seconds(functools.partial(step, models[OURS]), device))
+    steps = {contender: functools.partial(step, model) for contender, model in models.items()}
+    whole = clocks.steps(steps, device, seconds=0, least=3 * rounds)
+    kept = {n: kept_bytes(functools.partial(work.run, m), device) for n, m in models.items()}
+
+    # Last, because Liger patches the module that the other contenders' classes come from.
+    if (model := _with_liger(stock, device)) is not None:
+        run = functools.partial(step, model)
+        glue["liger"] = [_glue_seconds(run, device) for _ in range(rounds)]
+        kept["liger"] = kept_bytes(functools.partial(work.run, model), device)
+
+    figures["glue's share of stock's step, %"] = 100 * min(glue["stock"]) / min(whole["stock"])
+    figures["stock kept MiB"] = kept["stock"] / _MIB
+    for contender in [each for each in kept if not each.startswith("stock")]:
+        figures[f"{contender} kept, % of stock's"] = 100 * kept[contender] / kept["stock"]
+    for contender in list(whole)[1:]:
+        ratios = Race(name, whole, {}).speedups(contender)
+        figures[f"{contender} whole step's speed-up"] = statistics.median(ratios)
+    return Race(f"{name}, glue", dict(glue), figures)
+
+
+def _step(work: Work, gradient: torch.Tensor, model: Any) -> None:
+    work.run(model).backward(gradient)
+    model.zero_grad()
+
+
+def _glue_seconds(step: Callable[[], None], device: torch.device) -> float:
+    """The profiler's self time, with each event at its least over several steps."""
+    step()
+    least: dict[tuple[str, int], float] = {}
+    for _ in range(_STEPS):
+        with profiled(device) as profiler:
+            step()
+        counts: dict[str, int] = defaultdict(int)
+        for event in profiler.events():
+            if event.device_type == torch.autograd.DeviceType.CPU and not _is_heavy(event):
+                counts[event.name] += 1
+                key = event.name, counts[event.name]
+                own = event.self_cpu_time_total
+                own = own if device.type == "cpu" else event.self_device_time_total
+                least[key] = min(own, least.get(key, own))
+    return sum(least.values()) / 1e6
+
+
+def _is_heavy(event: Any) -> bool:
+    """Whether it is a product, a convolution or attention, or a part of one."""
+    return event is not None and (bool(_HEAVY.search(event.name)) or _is_heavy(event.cpu_parent))
+
+
+def _with_liger(stock: Any, device: torch.device) -> Any:
+    if device.type != "cuda" or importlib.util.find_spec("liger_kernel") is None:
+        return None
+    with contextlib.suppress(AttributeError):  # it has no patch for this model
+        patches = importlib.import_module("liger_kernel.transformers")
+        patch = getattr(patches, f"apply_liger_kernel_to_{stock.config.model_type}")
+        patch(model=(model := twin(stock)), fused_linear_cross_entropy=False)
+        return model
+    return None

@@ -1,0 +1,160 @@
+"""Rotary helpers are recognised by what they compute, and those that only look alike are not."""
+
+import sys
+import types
+
+import pytest
+import torch
+from architectures import tiny
+from test_blocks import assert_alike, pair
+from torch import nn
+from torch.testing import assert_close
+from transformers.models.llama import modeling_llama
+
+from normfuse import accelerate, report, verify
+
+pytestmark = pytest.mark.usefixtures("at_any_size")
+
+SCALE = 1
+
+
+def swapped(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def whole(q, k, cos, sin):
+    cos, sin = cos[:, None], sin[:, None]
+    return q * cos + swapped(q) * sin, SCALE * k * cos + swapped(k) * sin
+
+
+def in_pairs(q, k, cos, sin):
+    def turned(x):
+        other = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        return (x.float() * cos.unsqueeze(1) + other.float() * sin.unsqueeze(1)).to(x.dtype)
+
+    return turned(q), turned(k)
+
+
+def slightly_scaled(q, k, cos, sin):
+    return whole(q, k, cos * 1.001, sin)
+
+
+def only_short_sequences(q, k, cos, sin):
+    return whole(q, k, cos, sin) if q.shape[2] < 9 else whole(q, k, sin, cos)
+
+
+def only_the_first_tokens(q, k, cos, sin):
+    cos = torch.cat([cos[:, :8], cos[:, 8:] * 0], 1)
+    return whole(q, k, cos, sin)
+
+
+def stops_the_gradient(q, k, cos, sin):
+    return whole(q, k.detach(), cos, sin)
+
+
+def exchanged(q, k, cos, sin):
+    return whole(q, k, cos, sin)[::-1]
+
+
+def helper(q, k, cos, sin):
+    return whole(q, k, cos, sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, norm=nn.Identity):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(16, 16) for _ in range(3))
+        self.q_norm, self.k_norm = norm(8), norm(8)
+
+    def forward(self, x, cos, sin):
+        shape = (*x.shape[:2], 2, 8)
+        q = self.q_norm(self.q(x).view(shape)).transpose(1, 2)
+        k = self.k_norm(self.k(x).view(shape)).transpose(1, 2)
+        v = self.v(x).view(shape).transpose(1, 2)
+        q, k = helper(q, k, cos, sin)
+        self.strides = q.stride(), k.stride(), q.dtype
+        return q * v + 2 * k
+
+
+@pytest.fixture
+def inputs():
+    return torch.randn(3, 10, 16, requires_grad=True), *torch.randn(2, 1, 10, 8)
+
+
+def use(monkeypatch, function):
+    monkeypatch.setattr(sys.modules[__name__], "helper", function)
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.RMSNorm, nn.LayerNorm])
+@pytest.mark.parametrize("function", [whole, in_pairs])
+def test_a_helper_and_the_norm_before_it_are_one_kernel(function, norm, inputs, monkeypatch, calls):
+    use(monkeypatch, function)
+    stock, fused = pair(Attention(norm))
+    assert_alike(stock, fused, *inputs)
+    assert fused.strides == stock.strides
+    assert calls["rotary"] == 4 and not calls["forward"]
+    with torch.autocast("cpu"):
+        assert_close(fused(*inputs), stock(*inputs), rtol=0.05, atol=0.1)
+    assert fused.strides == stock.strides and calls["rotary"] == 6
+
+
+@pytest.mark.parametrize(
+    "function",
+    [slightly_scaled, only_short_sequences, only_the_first_tokens, stops_the_gradient, exchanged],
+)
+def test_what_only_looks_like_one_is_called(function, inputs, monkeypatch, calls):
+    stock, fused = pair(Attention(nn.RMSNorm))
+    use(monkeypatch, function)  # after `accelerate` has seen a real one
+    assert_alike(stock, fused, *inputs)
+    assert not calls["rotary"] and calls["forward"] == 2
+
+
+def test_a_verdict_follows_the_globals_that_the_helper_reads(inputs, monkeypatch, calls):
+    stock, fused = pair(Attention())
+    assert_alike(stock, fused, *inputs)
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 2)
+    assert_alike(stock, fused, *inputs)
+    assert calls["rotary"] == 4
+
+
+def test_a_hooked_norm_is_called_and_the_rest_is_fused(inputs, calls):
+    stock, fused = pair(Attention(nn.RMSNorm))
+    for model in (stock, fused):
+        model.k_norm.register_forward_hook(lambda module, args, y: y + 1)
+    assert_alike(stock, fused, *inputs)
+    assert calls["rotary"] == 4 and calls["forward"] == 1
+
+
+def test_tables_that_train_and_tables_that_do_not_fit(inputs, calls):
+    (stock, fused), (x, cos, sin) = pair(Attention()), inputs
+    cos = cos.clone().requires_grad_()
+    assert_close(*(torch.autograd.grad(m(x, cos, sin).square().sum(), cos) for m in (fused, stock)))
+    with pytest.raises(RuntimeError, match="must match the size"):
+        fused(x, cos.detach()[:, :9], sin[:, :9])
+    assert not calls["rotary"]
+
+
+# Partial, in pairs, with tables of half the width, turning the other way, and one at a time.
+@pytest.mark.parametrize("kind", "phi3 gpt_neox glm4 gpt_oss nanochat gptj cohere".split())
+def test_transformers_helpers(kind, calls):
+    model = accelerate(tiny(kind, p=0.0), norms=False, residuals=False, mlp=False)
+    assert sum(entry.applied for entry in report(model) if entry.kind == "rotary") == 2
+    assert not verify(model, input_ids=torch.randint(3, 60, (3, 9))).not_run
+    assert calls["rotary"] == 8
+
+
+def test_a_helper_that_was_given_a_kernel_or_patched_is_called(monkeypatch, calls):
+    model, tokens, ran = accelerate(tiny("llama", p=0.0)), torch.randint(3, 60, (3, 9)), []
+
+    def other(q, k, cos, sin):
+        ran.append(1)
+        return q, k
+
+    for each in vars(model.layers[0].self_attn)["_kernel_funcs"].values():
+        each.forward = types.MethodType(lambda self, *args: other(*args), each)
+    model(tokens)
+    assert len(ran) == 1 and calls["rotary"] == 2
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", other)
+    model(tokens)
+    assert len(ran) == 3 and calls["rotary"] == 2
