@@ -23,7 +23,7 @@ find_package(tvm_ffi CONFIG REQUIRED)
 find_package(OpenMP)
 
 add_library(normfuse_cpu MODULE csrc/binding.cpp csrc/dispatch.cpp csrc/schedule.cpp
-  csrc/schedule_layers.cpp)
+  csrc/schedule_groups.cpp csrc/schedule_layers.cpp)
 set_target_properties(normfuse_cpu PROPERTIES SUFFIX .so)
 target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::header)
 if(NOT CMAKE_CROSSCOMPILING)  # the one that was found is this machine's
@@ -35,7 +35,7 @@ endif()
 
 # The kernels' one source, compiled into the namespace `isa` with that instruction set's flags.
 function(add_instruction_set isa)
-  add_library(${isa} OBJECT csrc/kernels.cpp csrc/layer_kernels.cpp)
+  add_library(${isa} OBJECT csrc/kernels.cpp csrc/group_kernels.cpp csrc/layer_kernels.cpp)
   string(TOUPPER ${isa} ISA)
   target_compile_definitions(${isa} PRIVATE NORMFUSE_ISA=${isa} NORMFUSE_${ISA})
   target_compile_options(${isa} PRIVATE ${ARGN})

@@ -8,6 +8,7 @@
 
 #include "declaration.h"
 #include "dispatch.h"
+#include "group_call.h"
 #include "schedule.h"
 
 namespace normfuse {
@@ -35,6 +36,7 @@ Options options_of(const Declaration& given) {
                                                    {"samples", Layout::samples},
                                                    {"groups", Layout::groups},
                                                    {"channels", Layout::channels},
+                                                   {"channels_last", Layout::channels_last},
                                                    {"strided", Layout::strided}});
   options.saved = given.choice<Saved>(
       "saved", {{"input", Saved::input}, {"h", Saved::h}, {"n", Saved::n}, {"y", Saved::y}});
@@ -263,6 +265,41 @@ ffi::Function rotary(Declaration& given) {
       });
 }
 
+template <bool backward>
+ffi::Function group_norm(Declaration& given) {
+  const Options options = options_of(given);
+  const Index groups = given.option<Index>("groups", 0);
+  require(groups > 0 && options.width % groups == 0, "groups", "divide the channels");
+  require(options.layout == Layout::channels || options.layout == Layout::channels_last, "layout",
+          "be one of channels");
+  require(options.function == Function::identity || options.function == Function::silu, "function",
+          "be silu, if any");
+  const auto of_backward = [&](const char* name) { return backward ? given.slot(name) : Slot{}; };
+  const Slot input = given.required("input"), weight = given.slot("weight");
+  const Slot bias = given.slot("bias");
+  const Slot stats = backward ? given.required("stats") : given.slot("stats");
+  const Slot y = backward ? Slot{} : given.required("y");
+  const Slot dy = backward ? given.required("dy") : Slot{};
+  const Slot dinput = of_backward("dinput"), dweight = of_backward("dweight");
+  const Slot dbias = of_backward("dbias");
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Extent extent = input.of(args).extent(options);
+        const auto whole = [&](Slot slot) { return slot.of(args).contiguous(extent, options); };
+        GroupNorm call{};
+        call.options = options, call.groups = groups;
+        call.samples = extent.samples, call.positions = extent.rows;
+        call.input = whole(input), call.y = whole(y);
+        call.dy = whole(dy), call.dinput = whole(dinput);
+        call.weight = weight.of(args).columns(extent, options);
+        call.bias = bias.of(args).columns(extent, options);
+        call.dweight = dweight.of(args).columns(extent, options, true);
+        call.dbias = dbias.of(args).columns(extent, options, true);
+        call.stats = stats.of(args).array<float>(3 * extent.samples * groups, kDLFloat);
+        run(kernels, call, threads);
+      });
+}
+
 ffi::String instruction_set_names() {
   std::string names;
   for (const InstructionSet& set : instruction_sets()) names += std::string(set.name) + " ";
@@ -289,6 +326,8 @@ NORMFUSE_EXPORT(bind_glu_forward, glu<false>)
 NORMFUSE_EXPORT(bind_glu_backward, glu<true>)
 NORMFUSE_EXPORT(bind_rotary_forward, rotary<false>)
 NORMFUSE_EXPORT(bind_rotary_backward, rotary<true>)
+NORMFUSE_EXPORT(bind_group_norm_forward, group_norm<false>)
+NORMFUSE_EXPORT(bind_group_norm_backward, group_norm<true>)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

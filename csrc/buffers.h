@@ -40,6 +40,15 @@ class Scratch {
   int count_ = 0;
 };
 
+// Replaces a parameter with a prepared copy.
+inline void convert(const Kernels& kernels, Columns& parameter, float offset, Index width,
+                    Scratch& scratch) {
+  if (!parameter.data) return;
+  float* prepared = scratch.take(padded(width));
+  kernels.prepare(parameter, offset, width, prepared);
+  parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
+}
+
 inline Index bytes_of(std::initializer_list<const Rows*> tensors, Index elements) {
   Index bytes = 0;
   for (const Rows* tensor : tensors) bytes += tensor->data ? elements * size_of(tensor->type) : 0;

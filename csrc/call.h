@@ -22,7 +22,7 @@ enum class Phase { whole, measure, apply };
 enum Plane { kRstd, kShift, kOffset, kMeanG, kMeanGN, kPlanes };
 
 // These three are explained in normfuse/ops/declaration.py and norm.py.
-enum class Layout { rows, samples, groups, channels, strided };
+enum class Layout { rows, samples, groups, channels, channels_last, strided };
 enum class Saved { input, h, n, y };
 enum class Function { identity, relu, gelu, gelu_tanh, silu, sigmoid, one_plus };
 
@@ -132,6 +132,10 @@ struct Rotary {
   const float *gain, *origin;       // the weight and the bias, prepared
 };
 
+// See group_call.h.
+struct GroupNorm;
+enum class Step;
+
 // One instruction set's code for one storage type. Each function runs on the calling thread.
 struct Kernels {
   void (*prepare)(const Columns& parameter, float offset, Index width, float* prepared);
@@ -156,6 +160,9 @@ struct Kernels {
   void (*glu)(const Glu&, Index begin, Index end);
   // Backward with a norm has 2 + kMostTileRows prepared rows of scratch, and any partials have two.
   void (*rotary)(const Rotary&, Index begin, Index end, float* scratch, float* partials);
+  // One step for pieces [begin, end) of a unit, which has `partials` to itself.
+  void (*group_norm)(const GroupNorm&, Step, Index unit, Index begin, Index end, double* partials,
+                     float* scratch);
   // Adds up columns [begin, end) of `groups` partials, `stride` floats apart, into a gradient.
   // Any `slopes` multiply it.
   void (*finish)(const Columns& gradient, const float* partials, Index stride, Index groups,

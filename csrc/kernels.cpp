@@ -77,10 +77,12 @@ template <>
 constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullptr;
 
 template <Type storage, class S = Storage<storage>>
-constexpr Kernels kernels_for{S::prepare,           sigmoid,        recoverable<S>,
-                              forward<S>,           backward<S>,    forward_channels<S>,
-                              backward_channels<S>, activations<S>, glu<storage>,
-                              rotary<storage>,      finish<S>};
+constexpr Kernels kernels_for{S::prepare,           sigmoid,
+                              recoverable<S>,       forward<S>,
+                              backward<S>,          forward_channels<S>,
+                              backward_channels<S>, activations<S>,
+                              glu<storage>,         rotary<storage>,
+                              group_norm<storage>,  finish<S>};
 
 }  // namespace
 

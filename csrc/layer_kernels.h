@@ -1,4 +1,4 @@
-// The kernels of a transformer layer's other work, which layer_kernels.cpp compiles on their own.
+// The kernels that are compiled apart from kernels.cpp.
 #pragma once
 
 #include "call.h"
@@ -9,5 +9,8 @@ template <Type storage>
 void glu(const Glu& call, Index begin, Index end);
 template <Type storage>
 void rotary(const Rotary& call, Index begin, Index end, float* scratch, float* partials);
+template <Type storage>
+void group_norm(const GroupNorm& call, Step step, Index unit, Index begin, Index end,
+                double* partials, float* scratch);
 
 }  // namespace normfuse::NORMFUSE_ISA

@@ -82,6 +82,13 @@ class Operand {
     return {data(), stride * size(), type(), false, each ? tensor_->strides[0] * size() : 0};
   }
 
+  // The same as `rows`, for a kernel that takes the whole tensor as one run of elements.
+  Rows contiguous(Extent extent, const Options& options) const {
+    if (!tensor_) return {};
+    check_contiguous();
+    return rows(extent, options);
+  }
+
   // Its leading dimensions, as three.
   void sizes(Index* sizes) const {
     check(tensor_ && tensor_->ndim <= 4, "have at most four dimensions");
@@ -114,10 +121,7 @@ class Operand {
     if (!tensor_) return nullptr;
     check(tensor_->dtype.code == code && tensor_->dtype.bits == 32, "have its 32-bit dtype");
     check(elements_ == count, "have its planned size");
-    Index inner = 1;
-    for (int dim = tensor_->ndim - 1; dim >= 0 && count; inner *= tensor_->shape[dim--]) {
-      check(tensor_->shape[dim] == 1 || tensor_->strides[dim] == inner, "be contiguous");
-    }
+    check_contiguous();
     return reinterpret_cast<T*>(data());
   }
 
@@ -126,7 +130,7 @@ class Operand {
     int sample, row;
   };
   static Axes axes_of(Layout layout) {
-    return layout == Layout::groups ? Axes{1, 0} : Axes{0, layout == Layout::samples ? 1 : 2};
+    return layout == Layout::groups ? Axes{1, 0} : Axes{0, layout == Layout::channels ? 2 : 1};
   }
 
   Rows samples(const Options& options) const {
@@ -134,6 +138,13 @@ class Operand {
     check(tensor_->strides[2] == 1 || tensor_->shape[2] == 1, "have a dense last dimension");
     const Index stride = tensor_->strides[options.layout == Layout::channels ? 1 : axes.row];
     return {data(), stride * size(), type(), false, tensor_->strides[axes.sample] * size()};
+  }
+
+  void check_contiguous() const {
+    Index inner = 1;
+    for (int dim = tensor_->ndim - 1; dim >= 0 && elements_; inner *= tensor_->shape[dim--]) {
+      check(tensor_->shape[dim] == 1 || tensor_->strides[dim] == inner, "be contiguous");
+    }
   }
 
   void check(bool condition, const char* expected) const { require(condition, name_, expected); }

@@ -12,14 +12,6 @@ constexpr Index kTileBytes = 8192;       // a tile and its parameters stay in L1
 constexpr Index kBlockElements = 49152;  // a block of the channels layout stays in L2
 constexpr Index kMostGroups = 128;
 
-void convert(const Kernels& kernels, Columns& parameter, float offset, Index width,
-             Scratch& scratch) {
-  if (!parameter.data) return;
-  float* prepared = scratch.take(padded(width));
-  kernels.prepare(parameter, offset, width, prepared);
-  parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
-}
-
 // Converting a parameter once pays when many rows use it. Otherwise the kernel reads it in place.
 void prepare(const Kernels& kernels, Columns& parameter, float offset, const Options& options,
              Index rows, Scratch& scratch) {

@@ -20,5 +20,6 @@ void run(const Kernels& kernels, Backward& call, int threads);
 void run(const Kernels& kernels, Activation call, int threads);
 void run(const Kernels& kernels, Glu& call, int threads);
 void run(const Kernels& kernels, Rotary& call, int threads);
+void run(const Kernels& kernels, GroupNorm& call, int threads);
 
 }  // namespace normfuse

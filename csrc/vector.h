@@ -96,6 +96,16 @@ NORMFUSE_INLINE Vec sum_each(const Vec* rows) {
   }
 }
 
+// The sum of one vector's lanes.
+template <int step = kLanes / 2>
+NORMFUSE_INLINE float sum_of(Vec x) {
+  if constexpr (step == 0) {
+    return x[0];
+  } else {
+    return sum_of<step / 2>(x + shuffle(x, x, [](int i) { return i ^ step; }));
+  }
+}
+
 // ---- Arithmetic
 
 // a * b + c, rounded once except on the baseline.

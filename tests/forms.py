@@ -45,6 +45,8 @@ CASES = {
     "add, save_output": Case("", "add_layer_norm", SHAPE, options={**DROPS, "save_output": True}),
     "channels": Case("", "channel_layer_norm", SHAPE, options={"dim": 1}),
     "channels last": Case("", "channel_rms_norm", SHAPE, options={"dim": 0}, layout="transposed"),
+    "group norm": Case("", "group_norm", (3, 8, 15), options={"activation": "silu"}),
+    "group norm, last": Case("", "group_norm", (3, 8, 5, 3), layout="channels_last"),
     "gated": Case("", "gated_rms_norm", SHAPE),
     "groups": Case("", "gated_rms_norm", SHAPE, options={"gate_first": True, "group_size": 8}),
     "adaptive": Case("", "adaptive_rms_norm", SHAPE, options={"sigmoid": True}),

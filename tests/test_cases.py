@@ -34,6 +34,9 @@ def assert_accurate(case, target):
         if "glu" in case.function or "rotary" in case.function:
             assert target.calls == {case.function.split("_")[0]: 1 + bool(wanted)}
             return
+        if case.function == "group_norm":
+            assert target.calls == {"group_norm": 1 + bool(wanted)}
+            return
         assert target.calls["forward"] == 1
         passed_on = wanted == {"shift"} and not target.calls["backward"]  # it may be dy itself
         assert passed_on or target.calls["backward"] == bool(wanted and "y" in case.loss)
@@ -131,7 +134,7 @@ def random_variants(draw):
 
 @st.composite
 def random_layers(draw):
-    function = draw(st.sampled_from(list(OPERANDS)[9:]))
+    function = draw(st.sampled_from(list(OPERANDS)[9:13]))
     names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
     leading, width = draw(st.lists(st.integers(1, 7), max_size=3)), draw(st.integers(8, 200))
     options, table = {"function": draw(st.sampled_from(FUNCTIONS))}, None
@@ -153,7 +156,26 @@ def random_layers(draw):
     )
 
 
-@pytest.mark.parametrize("cases", [random_cases, random_variants, random_layers])
+@st.composite
+def random_groups(draw):
+    names, dtypes = st.sampled_from(OPERANDS["group_norm"]), st.sampled_from(KERNEL_DTYPES)
+    positions = draw(st.lists(st.integers(1, 14), max_size=3))
+    groups, size = draw(st.integers(1, 4)), draw(st.integers(-(-8 // math.prod(positions)), 20))
+    return Case(
+        "random",
+        "group_norm",
+        (draw(st.integers(1, 3)), groups * size, *positions),
+        draw(dtypes),
+        {"num_groups": groups, "activation": draw(st.sampled_from([None, "silu"]))},
+        draw(st.dictionaries(names, dtypes, max_size=1)),
+        without=tuple(draw(st.sets(st.sampled_from(["weight", "bias"])))),
+        frozen=tuple(draw(st.sets(names))),
+        layout=draw(st.sampled_from([*LAYOUTS, *["channels_last"] * 4])),
+        mean=draw(st.sampled_from([0.0, 1.0, -5.0])),
+    )
+
+
+@pytest.mark.parametrize("cases", [random_cases, random_variants, random_layers, random_groups])
 def test_random_calls(target, cases):
     @settings(phases=[Phase.generate], max_examples=15 if target.backend == "triton" else 100)
     @given(cases())
@@ -176,7 +198,7 @@ def test_tensors_beside_an_unmapped_page(kernels, side, step, monkeypatch):
             assert_accurate(case, kernels)
 
         @settings(phases=[Phase.generate], max_examples=100 if step == 1 else 50)
-        @given(random_cases() | random_variants() | random_layers())
+        @given(random_cases() | random_variants() | random_layers() | random_groups())
         def check(case):
             assert_accurate(case, kernels)
             x = kernels.randn(*case.shape, dtype=case.dtype, grad=True)

@@ -53,9 +53,9 @@ def test_check_passes(calls):
     output = normfuse("check", "--device", "cpu")
     assert output.count(" ok") == len({case.group for case in CASES})
     assert calls["forward"] == sum(
-        case.function.split("_")[0] not in ("glu", "rotary") for case in CASES
+        case.function.split("_")[0] not in ("glu", "rotary", "group") for case in CASES
     )
-    assert calls["glu"] > 30 and calls["rotary"] > 60
+    assert calls["glu"] > 30 and calls["rotary"] > 60 and calls["group_norm"] > 60
 
 
 def test_check_reports_a_wrong_kernel(monkeypatch):

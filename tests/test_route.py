@@ -207,7 +207,7 @@ def test_a_second_call_and_a_new_length_are_not_validated(native, form, monkeypa
     call(*tensors)
     monkeypatch.setattr(route, "validate", None)
     call(*tensors)
-    if form in ("plain", "add", "channels", "gated", "groups", "activation"):
+    if form in ("plain", "add", "channels", "group norm", "gated", "groups", "activation"):
         call(*(tensor[:2] if tensor.ndim == 3 else tensor for tensor in tensors))
     assert native.calls.total() >= 2
 

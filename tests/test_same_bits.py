@@ -50,7 +50,7 @@ def test_a_row_alone_and_in_batches(kernels, function, options, dtype, width):
 
 @forms
 @dtypes
-@pytest.mark.parametrize("layout", list(LAYOUTS))
+@pytest.mark.parametrize("layout", list(LAYOUTS)[:-1])
 @pytest.mark.sampled(5, only="interpreted")
 def test_layouts(kernels, function, options, dtype, layout):
     arguments, grads = Case("", function, (7, 1024), dtype, options).build(kernels.device)

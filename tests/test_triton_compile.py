@@ -72,7 +72,7 @@ def test_sm_90_across_the_grid(cells):
 VARIANTS = [
     f"{name}:{dtype}:{width}:{span}"
     for name, each in OPERATIONS.items()
-    if each.family not in ("glu", "rotary")
+    if each.family not in ("glu", "rotary", "group_norm")
     for (_, width, span), dtype in zip(each.shapes, cycle(["bfloat16", "float32"]))
 ]
 
@@ -132,13 +132,15 @@ def test_activations(target):
 
 
 LAYERS = [
-    str(i) for i, case in enumerate(CASES) if case.group in ("glu", "rotary") and all(case.shape)
+    str(i)
+    for i, case in enumerate(CASES)
+    if case.group in ("glu", "rotary", "group_norm") and all(case.shape)
 ]
 
 
 @pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
 @pytest.mark.parametrize("cells", every(12, LAYERS))
-def test_glu_and_rotary(target, cells):
+def test_glu_rotary_and_group_norm(target, cells):
     reports = reports_for(target, cells)
     assert {report["cell"] for report in reports} == set(cells)
     for report in reports:
@@ -150,6 +152,19 @@ def test_glu_and_rotary_on_the_benchmarks_cells():
         assert not (report["spilled"] or report["recompiled"]), report
         assert report["loads"] == [128], report
         assert report["kernel"] == "finish" or 128 in report["stores"], report  # and a partial's
+
+
+@pytest.mark.parametrize("cell", ["group_norm", pytest.param("group_norm_last", marks=SLOW)])
+def test_group_norm_on_the_benchmarks_cells(cell):
+    reports = reports_for("sm_90", [f"{cell}:bfloat16:256:4096"])
+    forward = ["take_moments", "combine_moments", "apply"]
+    backward = ["take_sums", "combine_sums", "finish", "apply"]
+    assert [report["kernel"] for report in reports] == [*forward, *forward, *backward]
+    for report in reports:
+        assert not (report["spilled"] or report["recompiled"] or report["float64"]), report
+        if report["kernel"] in ("take_moments", "take_sums", "apply"):
+            assert report["loads"] == [128], report
+            assert report["stores"] == [128] * (report["kernel"] == "apply"), report
 
 
 def test_the_width_sharded_phases():

@@ -12,17 +12,19 @@ from normfuse.functional import (
     channel_rms_norm,
     gated_rms_norm,
     glu,
+    group_norm,
     layer_norm,
     rms_norm,
     rotary,
     rotary_layer_norm,
     rotary_rms_norm,
 )
-from normfuse.modules import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
+from normfuse.modules import GroupNorm, LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GroupNorm",
     "LayerNorm",
     "LayerNorm2d",
     "RMSNorm",
@@ -36,6 +38,7 @@ __all__ = [
     "channel_rms_norm",
     "gated_rms_norm",
     "glu",
+    "group_norm",
     "layer_norm",
     "report",
     "restore",

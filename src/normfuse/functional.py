@@ -13,6 +13,7 @@ from normfuse.ops.add import AddNorm
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.gated import GatedNorm
 from normfuse.ops.glu import Glu
+from normfuse.ops.group import GroupNorm
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.runtime.route import ROUTES
@@ -22,7 +23,9 @@ _LAYER, _RMS = True, False  # center
 _plain, _add, _channel, _gated, _adaptive = (
     ROUTES[kind.NAME] for kind in (PlainNorm, AddNorm, ChannelNorm, GatedNorm, AdaptiveNorm)
 )
-_glu, _rotary, _rotary_norm = (ROUTES[kind.NAME] for kind in (Glu, Rotary, RotaryNorm))
+_group, _glu, _rotary, _rotary_norm = (
+    ROUTES[kind.NAME] for kind in (GroupNorm, Glu, Rotary, RotaryNorm)
+)
 
 
 def layer_norm(
@@ -159,6 +162,23 @@ def channel_rms_norm(
 ) -> Tensor:
     """RMSNorm over one inner dimension. It keeps the input's memory format."""
     return _channel(channel_rms_norm, (dim, _RMS, eps), input, weight, None)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """`F.group_norm` of [batch, channels, ...]. The result is channels-last if the input is.
+
+    Args:
+        activation: "silu" applies SiLU to the result, which is not rounded in between.
+    """
+    return _group(group_norm, (num_groups, eps, activation), input, weight, bias)
 
 
 def gated_rms_norm(

@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.functional import channel_layer_norm, channel_rms_norm, layer_norm, rms_norm
+from normfuse.functional import (
+    channel_layer_norm,
+    channel_rms_norm,
+    group_norm,
+    layer_norm,
+    rms_norm,
+)
+from normfuse.ops import checks
 
 # TorchScript compiles only the first branch of each forward; it cannot call the kernels.
 
@@ -58,3 +65,21 @@ class RMSNorm2d(nn.RMSNorm):
             rows = torch.rms_norm(x.movedim(1, -1), self.normalized_shape, self.weight, self.eps)
             return rows.movedim(-1, 1)
         return channel_rms_norm(x, self.weight, self.eps)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`torch.nn.GroupNorm`, computed by `normfuse.group_norm`, which explains `activation`."""
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = checks.activation("GroupNorm", activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        groups, weight, bias = self.num_groups, self.weight, self.bias
+        if torch.jit.is_scripting():
+            z = F.group_norm(input, groups, weight, bias, self.eps)
+            return z if self.activation is None else F.silu(z)
+        return group_norm(input, groups, weight, bias, self.eps, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", activation={self.activation!r}" * bool(self.activation)

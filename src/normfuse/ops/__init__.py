@@ -7,6 +7,7 @@ from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.declaration import Operation
 from normfuse.ops.gated import GatedNorm
 from normfuse.ops.glu import Glu
+from normfuse.ops.group import GroupNorm
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.ops.width_sharded import ShardedAddNorm, ShardedPlainNorm
@@ -15,6 +16,7 @@ OPERATIONS: tuple[type[Operation], ...] = (
     PlainNorm,
     AddNorm,
     ChannelNorm,
+    GroupNorm,
     GatedNorm,
     AdaptiveNorm,
     SampleAdaptiveNorm,

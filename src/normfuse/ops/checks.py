@@ -101,6 +101,12 @@ def choice(function: str, name: str, value: object, choices: tuple[str, ...]) ->
     return str(value)
 
 
+def activation(function: str, value: object) -> str | None:
+    if value is not None and not (isinstance(value, str) and value == "silu"):
+        raise ValueError(f"{function}: activation is {value!r}, expected None or 'silu'")
+    return None if value is None else "silu"
+
+
 def number(
     function: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf
 ) -> float:

@@ -10,6 +10,7 @@ gradient as "d" before its tensor's name. A name says what the tensor has one va
     sample     it has the columns of each sample, and broadcasts to the input
     table      it has rows of its own width, which broadcast to the input's rows
     row        `stats`, which has a few float32 planes with one value for each row
+    group      GroupNorm's `stats`, with one value for each group of each sample
     call       `seed`, which is two words; and `threads`, an integer that every kernel is given
 """
 
@@ -60,11 +61,12 @@ class Operation:
     out_dtype: torch.dtype
     dropout_p: float = 0.0
     # The shapes that the kernels see:
-    #   rows       input [..., width]              parameters [width]
-    #   samples    input [samples, rows, width]    parameters [samples, width]
-    #   groups     input [rows, groups, width]     parameters [groups, width]
-    #   channels   input [samples, width, rows]    parameters [width]
-    #   strided    input [..., width], with any strides but the last; results have their order
+    #   rows            input [..., width]              parameters [width]
+    #   samples         input [samples, rows, width]    parameters [samples, width]
+    #   groups          input [rows, groups, width]     parameters [groups, width]
+    #   channels        input [samples, width, rows]    parameters [width]
+    #   channels_last   input [samples, rows, width]    parameters [width]
+    #   strided         input [..., width], with any strides but the last; results have their order
     layout: str = "rows"
 
     # ---- What each operation supplies

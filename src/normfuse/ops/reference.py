@@ -43,7 +43,7 @@ def _as_rows(operation: Operation, given: Named) -> dict[str, Any]:
     wide, rows = operation.compute_dtype, dict(given)
     for name, tensor in given.items():
         per = operation.describe(name)[0]
-        if tensor is not None and per not in ("row", "call"):
+        if tensor is not None and per not in ("row", "group", "call"):
             rows[name] = operation.to_rows(tensor.to(wide), per)
     return rows
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from normfuse.backends import forced, forcing
 from normfuse.ops import OPERATIONS, checks, dropout
 from normfuse.ops.declaration import Operand, Operands, Operation
+from normfuse.ops.group import GroupNorm
 from normfuse.runtime import bound, operators, selection
 from normfuse.runtime import out as destination
 from normfuse.runtime.call import Call, by_reference, finish, spared
@@ -129,7 +130,7 @@ def _miss(
     for tensor in tensors:
         if isinstance(tensor, torch.fx.Proxy):
             return _record(tensor, function, kind, options, operands, out)
-    if _is_ragged(operands[0]):
+    if _is_ragged(operands[0]) and kind is not GroupNorm:  # which needs its batch dimension
         return _each_sample(function, kind, options, operands, out)
     compiling = is_dynamo_compiling()
     if not compiling and not calls.recorded() and not PLAIN.issuperset(map(type, tensors)):

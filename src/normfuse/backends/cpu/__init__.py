@@ -41,7 +41,7 @@ def _kernel(
     operation: Operation, part: str, names: Sequence[str | None], **more: float
 ) -> Launcher:
     loaded, types = library.load(), operation.element_dtypes
-    narrow = operation.width <= _NARROW and operation.layout != "channels"
+    narrow = operation.width <= _NARROW and not operation.layout.startswith("channels")
     rounds = isinstance(operation, Norm) and operation.round_before_weight
     fields = {f.name: getattr(operation, f.name) for f in dataclasses.fields(operation)}
     options = {

@@ -1,6 +1,7 @@
 """Each kernel's grid and scratch buffers, and stepping down to a tile that fits."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from normfuse.backends.errors import KernelError
-from normfuse.backends.triton import activate, backward, forward, glu, rotary, tuning
+from normfuse.backends.triton import activate, backward, forward, glu, group_norm, rotary, tuning
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.backends.triton.launcher import Launcher, TooLargeError
 from normfuse.backends.triton.tuning import Tile
 from normfuse.ops import dropout
 from normfuse.ops.declaration import Operation
+from normfuse.ops.group import GroupNorm
 from normfuse.ops.norm import Norm
 from normfuse.ops.rotary import Rotary
 
@@ -22,7 +24,8 @@ Names = Sequence[str | None]
 Launch = Callable[..., None]
 
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_AXES = {"samples": (0, 1), "groups": (1, 0), "channels": (0, 2)}  # of a sample, and of a row
+# Of a sample, and of a row.
+_AXES = {"samples": (0, 1), "groups": (1, 0), "channels": (0, 2), "channels_last": (0, 1)}
 # For the options of a kernel that an operation does not have.
 _DEFAULTS = {"alpha": 1.0, "function": "identity", "gate_first": False, "phase": "whole"}
 
@@ -104,6 +107,53 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
     return launch
 
 
+def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    sums, extent = _Sums(operation, names, gpu), _extent(operation)
+    width, groups, piece = operation.width, operation.groups, tile.rows * tuning.GROUP_RUN
+    settings = _settings(operation) | {f"sums_{n}": n in sums.names for n in ("dweight", "dbias")}
+    settings |= {"run": tuning.GROUP_RUN, "piece": piece}
+    forwards, saves = "dy" not in names, "stats" in names
+    applies, chunks = forwards or "dinput" in names, _ceil_div(width, tile.block)
+    # Besides the pieces, each group has statistics in forward and two means in backward.
+    per_group, planes = (None if saves else "stats", 3) if forwards else ("means", 2)
+    names = [*names, "pieces", per_group, "partials" if sums.names else None]
+
+    @functools.cache
+    def launchers(step: int) -> tuple[Launcher, ...]:
+        own = settings | {"step": step}
+        measure = group_norm.take_moments if forwards else group_norm.take_sums
+        combine = group_norm.combine_moments if forwards else group_norm.combine_sums
+        return (
+            Launcher(measure, names, own, tile, gpu),
+            Launcher(combine, names, own, tuning.combine_tile(width // groups), gpu),
+            Launcher(group_norm.apply, names, own, tile, gpu),
+        )
+
+    def launch(tensors: Sequence[Any]) -> None:
+        samples, positions = extent(tensors[0])
+        if not (samples and positions):
+            return sums.zero(tensors)
+        step = 8 if operation.layout == "channels" and positions % 8 == 0 else 1
+        (measure, combine, apply), rows = launchers(step), positions // step
+        cuts, partials = _ceil_div(positions, piece), sums.partials(floats, samples)
+        everything = (
+            *tensors,
+            floats.new_empty(samples * planes * cuts * width),
+            floats.new_empty(samples * planes * groups) if per_group else None,
+            partials,
+        )
+        measure((samples * cuts * chunks, 1), everything, rows, samples)
+        combine((samples * groups, 1), everything, rows, samples)
+        sums.finish(partials, tensors, samples, 1)
+        if applies:  # last, because y may be a copy of the input that a stand-in would need
+            apply(
+                (samples * _ceil_div(positions, tile.rows) * chunks, 1), everything, rows, samples
+            )
+        return None
+
+    return launch
+
+
 def _activation(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
     sums, width = _Sums(operation, names, gpu), operation.width
     names = [*names, "partials" if sums.names else None]
@@ -166,6 +216,8 @@ def _rotary(operation: Rotary, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
 _BINDERS: dict[tuple[str, str], Callable[..., Launch]] = {
     ("norm", "forward"): _forward,
     ("norm", "backward"): _backward,
+    ("group_norm", "forward"): _group_norm,
+    ("group_norm", "backward"): _group_norm,
     ("activation", "forward"): _activation,
     ("activation", "backward"): _activation,
     ("glu", "forward"): _glu,

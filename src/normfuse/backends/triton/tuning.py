@@ -17,6 +17,7 @@ _REGISTERS, _MOST_THREADS = 128, 512
 _RESERVED = 1024  # bytes of shared memory that NVIDIA's driver takes for each program
 _POSITIONS = 32
 _SMALLEST_BLOCK = 512
+GROUP_RUN = 8  # the tiles in one piece of a group
 
 
 class Tile(NamedTuple):
@@ -48,7 +49,9 @@ def key_of(operation: Operation, direction: str, gpu: Gpu) -> tuple[str, str, st
         name for name in operation.names() if name not in ("input", "weight", "bias")
     )
     family = "channels" if operation.layout == "channels" else operands or "plain"
-    if isinstance(operation, Norm):
+    if operation.KERNEL == "group_norm":
+        family = f"groups, {operation.layout}"
+    elif isinstance(operation, Norm):
         family += f", {'layer' if operation.center else 'rms'} norm, saves {operation.saved}"
     types = "+".join(dict.fromkeys(map(str, (operation.dtypes[0], operation.out_dtype))))
     return gpu.architecture, direction, family, types.replace("torch.", ""), operation.width
@@ -74,6 +77,9 @@ def _by_rule(operation: Operation, direction: str, gpu: Gpu) -> Tile:
     if operation.KERNEL == "rotary":  # a whole row, with a vector of each half for a thread
         block = power_of_two(operation.width)
         return Tile(max(1, 2048 // block), block, max(128, block // 16))
+    if operation.KERNEL == "group_norm":  # its rows are positions
+        block = min(16 if operation.layout == "channels" else 64, power_of_two(operation.width))
+        return Tile(2048 // block, block, 256)
     if not isinstance(operation, Norm):
         block = min(512, power_of_two(operation.width))
         return Tile(2048 // block, block, 256)
@@ -118,6 +124,12 @@ def _backward_tile(norm: Norm, gpu: Gpu) -> Tile:
 
 def means_tile(operation: Operation) -> Tile:
     return Tile(_POSITIONS, 64, 256) if operation.layout == "channels" else Tile(1, 4096, 256)
+
+
+def combine_tile(channels: int) -> Tile:
+    """Of the pieces of a group that has this many channels."""
+    block = min(64, power_of_two(channels))
+    return Tile(256 // block, block, 128)
 
 
 def finish_tile(operation: Operation, gpu: Gpu) -> Tile:

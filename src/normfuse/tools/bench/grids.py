@@ -26,7 +26,11 @@ class Operation(NamedTuple):
 
 
 _CONVNEXT_T = [(8 * side**2, 96 * 56 // side, side**2) for side in (56, 28, 14, 7)]
-
+# A VAE's decoder, and Stable Diffusion's UNet at its widest.
+_GROUP_NORMS = [(2 * 128**2, 256, 128**2), (256**2, 128, 256**2), (4 * 64**2, 320, 64**2)]
+_GROUP_NORM = Operation(
+    "group_norm", {"num_groups": 32, "activation": "silu"}, (), 2, 3, "group_norm", _GROUP_NORMS
+)
 
 OPERATIONS = {
     "layer_norm": Operation("layer_norm", {}, (), 2, 3),
@@ -53,6 +57,8 @@ OPERATIONS = {
     "glu": Operation("glu", {}, (), 3, 5, "glu", [(2048, 4096, 0), (2048, 1536, 0)]),
     "rotary": Operation("rotary", {}, (), 2, 2, "rotary", [(65536, 128, 16), (18432, 64, 9)]),
     "rotary_norm": Operation("rotary_rms_norm", {}, (), 2, 3, "rotary", [(65536, 128, 16)]),
+    "group_norm": _GROUP_NORM,
+    "group_norm_last": _GROUP_NORM,
 }  # fmt: skip
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
 
@@ -82,6 +88,11 @@ class Cell(NamedTuple):
         of_scale: tuple[int, ...] | None = None
         if self.operation == "channels":
             shape = (self.rows // span, self.width, span)
+        elif function == "group_norm":
+            height = math.gcd(span, math.isqrt(span))
+            shape = (self.rows // span, self.width, height, span // height)
+            options = {**options, "num_groups": math.gcd(self.width, options["num_groups"])}
+            more = {"layout": "channels_last" if "last" in self.operation else "dense"}
         elif self.operation == "adaptive":
             shape, of_scale = ((self.rows // span, each, self.width) for each in (span, 1))
         elif "rotary" in self.operation:  # a view of [samples, tokens, heads, width]

@@ -30,6 +30,7 @@ class Peer(NamedTuple):
 def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Function]:
     """Every operation, from the two plain norms and torch's own operators."""
     shape, span = (cell.width,), cell.span
+    groups = cell.case().options.get("num_groups", 1)
 
     def gate_first(x: Tensor, gate: Tensor, w: Tensor) -> Any:
         h = x * F.silu(gate)
@@ -45,7 +46,12 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
         a, b = x.chunk(2, -1)
         return x * cos + torch.cat([-b, a], -1) * sin
 
+    def group_norm(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+        return F.silu(F.group_norm(x, groups, w, b, EPS))
+
     return {
+        "group_norm": group_norm,
+        "group_norm_last": group_norm,
         "glu": lambda gate, up: F.silu(gate) * up,
         "rotary": rotary,
         "rotary_norm": lambda x, cos, sin, w: rotary(rms_norm(x, shape, w, EPS), cos, sin),
@@ -64,6 +70,9 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
 
 
 def ours(cell: Cell) -> Function:
+    if OPERATIONS[cell.operation].function == "group_norm":
+        groups = cell.case().options["num_groups"]
+        return lambda x, w, b: functional.group_norm(x, groups, w, b, EPS, activation="silu")
     if OPERATIONS[cell.operation].shapes:
         case = cell.case()
         eps = {"eps": EPS} if case.function.endswith("norm") else {}

@@ -28,6 +28,7 @@ OPERANDS = {
     "rotary": ("input", "cos", "sin"),
     "rotary_layer_norm": ("input", "cos", "sin", "weight", "bias"),
     "rotary_rms_norm": ("input", "cos", "sin", "weight"),
+    "group_norm": ("input", "weight", "bias"),
 }
 
 # Each gives a tensor's values other strides or another address.
@@ -39,6 +40,7 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
     "misaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
     "heads": lambda t: t if t.ndim < 3 else t.transpose(-3, -2).contiguous().transpose(-3, -2),
+    "channels_last": lambda t: t if t.ndim < 3 else t.movedim(1, -1).contiguous().movedim(-1, 1),
 }
 TABLES = ("cos", "sin")  # the kernels give these no gradient, so a case has them frozen
 
@@ -79,7 +81,7 @@ class Case:
             values = torch.randn(shape, generator=generator, device=device)
             return LAYOUTS[self.layout](values.mul_(spread).add_(mean).to(dtype))
 
-        dim = self.options.get("dim")
+        dim = 1 if self.function == "group_norm" else self.options.get("dim")
         normalized = self.shape[-self.dims :] if dim is None else (self.shape[dim],)
         residual_shape = self.shape if self.residual_shape is None else self.residual_shape
         recipes = {
@@ -103,6 +105,8 @@ class Case:
         natural = arguments[OPERANDS[self.function][0]].dtype
         for name in {"residual", "scale", "shift", "up", *TABLES} & arguments.keys():
             natural = torch.promote_types(natural, arguments[name].dtype)
+        if self.function == "group_norm":
+            arguments.setdefault("num_groups", 2)
         if self.function in ("layer_norm", "rms_norm"):
             arguments["normalized_shape"] = normalized
 
@@ -155,7 +159,7 @@ def _table() -> Iterator[Case]:
     yield Case("shapes", "add_rms_norm", (1, 1, 5, 96), residual_shape=(5, 96))
     yield Case("shapes", "add_rms_norm", (30, 5, 12), residual_shape=(30, 5, 1))
 
-    for layout in list(LAYOUTS)[1:]:
+    for layout in list(LAYOUTS)[1:-1]:
         yield Case("strides", "layer_norm", (3, 5, 96), layout=layout)
         yield Case("strides", "add_rms_norm", (3, 5, 96), bf16, pre_norm, layout=layout)
     yield Case("strides", "add_layer_norm", (3, 40000), f16, pre_norm, layout="padded")
@@ -323,4 +327,35 @@ def _layers() -> Iterator[Case]:
     )  # fmt: skip
 
 
-CASES = (*_table(), *_variants(), *_layers())
+def _groups() -> Iterator[Case]:
+    def grouped(shape: Any, groups: int, dtype: Any = f32, silu: bool = True, **more: Any) -> Case:
+        options = {"num_groups": groups, "activation": "silu" if silu else None}
+        return Case(
+            "group_norm", "group_norm", shape, dtype, options | more.pop("options", {}), **more
+        )
+
+    for layout in ("dense", "channels_last"):
+        for index, dtype in enumerate(KERNEL_DTYPES):
+            yield grouped((2, 64, 8, 8), 4, dtype, layout=layout)
+            yield grouped((3, 21, 7, 9), 3, dtype, silu=bool(index), layout=layout)
+        yield grouped((1, 6, 40001), 2, bf16, layout=layout)  # many pieces to a channel
+        yield grouped((1, 4, 130, 131), 1, layout=layout, mean=1e4)
+        yield grouped((1, 1030, 35), 2, silu=False, layout=layout, mean=3)
+        yield grouped((2, 10, 3, 4, 5), 10, f16, layout=layout, mean=100)
+        yield grouped((2, 6, 2, 3, 2, 5), 2, layout=layout, options={"eps": 0.0})
+        yield grouped((2, 12, 50), 3, bf16, layout=layout, dtypes={"weight": f32, "bias": f32})
+        yield grouped((2, 12, 50), 3, layout=layout, spread=1e15 / 4)
+        yield grouped((2, 12, 50), 3, layout=layout, mean=0, spread=1e-5)
+        yield grouped((2, 4, 20000), 2, layout=layout, constant_gradient=0.1)
+        yield grouped((2, 12, 50), 3, bf16, layout=layout, frozen=OPERANDS["group_norm"])
+    for shape in ((5, 40), (3, 40, 1, 1), (0, 8, 4), (2, 8, 0)):
+        yield grouped(shape, 2)
+    for layout in ("padded", "stepped", "transposed", "misaligned"):
+        yield grouped((3, 24, 5, 3), 4, bf16, layout=layout)
+    for name in OPERANDS["group_norm"]:
+        others = tuple(other for other in OPERANDS["group_norm"] if other != name)
+        yield grouped((2, 12, 50), 3, frozen=others)
+        yield grouped((2, 12, 50), 3, without=() if name == "input" else (name,), frozen=(name,))
+
+
+CASES = (*_table(), *_variants(), *_layers(), *_groups())

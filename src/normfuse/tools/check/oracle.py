@@ -42,6 +42,8 @@ def excesses(
     given = {**arguments, **wide}
     if "up" in given:
         exact: Sequence[Tensor] = [_curve(given) * given["up"]]
+    elif "num_groups" in given:
+        exact = [_grouped(given)]
     elif function.__name__ == "rotary":
         exact = [given["input"]]
     else:
@@ -119,6 +121,16 @@ def _formula(
         y = y * (given["scale"].sigmoid() if given.get("sigmoid") else 1 + given["scale"])
     shift = given.get("bias", given.get("shift"))
     return y * gate + (0.0 if shift is None else shift), exact_sum
+
+
+def _grouped(given: Mapping[str, Any]) -> Tensor:
+    x = given["input"].unflatten(1, (given["num_groups"], -1))
+    dims = tuple(range(2, x.ndim))
+    c = x - x.mean(dims, keepdim=True)
+    n = c / (c.square().mean(dims, keepdim=True) + given.get("eps", 1e-5)).sqrt()
+    z = n.flatten(1, 2).movedim(1, -1) * given.get("weight", 1.0) + given.get("bias", 0.0)
+    y: Tensor = z * z.sigmoid() if given.get("activation") else z
+    return y.movedim(-1, 1)
 
 
 def _curve(given: Mapping[str, Any]) -> Any:
