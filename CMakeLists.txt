@@ -35,7 +35,8 @@ endif()
 
 # The kernels' one source, compiled into the namespace `isa` with that instruction set's flags.
 function(add_instruction_set isa)
-  add_library(${isa} OBJECT csrc/kernels.cpp csrc/group_kernels.cpp csrc/layer_kernels.cpp)
+  add_library(${isa} OBJECT csrc/kernels.cpp csrc/group_kernels.cpp csrc/layer_kernels.cpp
+    csrc/scaled_kernels.cpp)
   string(TOUPPER ${isa} ISA)
   target_compile_definitions(${isa} PRIVATE NORMFUSE_ISA=${isa} NORMFUSE_${ISA})
   target_compile_options(${isa} PRIVATE ${ARGN})

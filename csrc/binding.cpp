@@ -47,10 +47,25 @@ Options options_of(const Declaration& given) {
                                                          {"silu", Function::silu},
                                                          {"sigmoid", Function::sigmoid},
                                                          {"one_plus", Function::one_plus}});
+  options.input_scale = given.choice<Per>("input_scale_per", {{"none", Per::none},
+                                                              {"column", Per::column},
+                                                              {"sample", Per::column},
+                                                              {"scalar", Per::scalar},
+                                                              {"element", Per::element}});
+  options.quantization =
+      given.choice<Quantization>("quantization", {{"none", Quantization::none},
+                                                  {"torch.int8", Quantization::int8},
+                                                  {"torch.float8_e4m3fn", Quantization::float8}});
   options.saves_means =
       options.center && (options.saved == Saved::input || options.saved == Saved::h);
   require(options.width > 0, "width", "be positive");
   require(!options.center || !options.gate_first, "a gate before the norm", "go with RMSNorm");
+  if (options.input_scale != Per::none || options.quantization != Quantization::none) {
+    require(options.phase == Phase::whole && options.layout != Layout::channels,
+            "an input_scale or a quantization", "go with whole rows");
+  }
+  require(options.input_scale != Per::element || options.layout == Layout::rows,
+          "an input_scale for each element", "go with the rows layout");
   return options;
 }
 
@@ -86,10 +101,27 @@ float* stats_of(const Operand& stats, Extent extent, const Options& options) {
   return stats.array<float>(extent.samples * stats_size(options, extent.rows), kDLFloat);
 }
 
+float* scalars_of(const Operand& scalars, Extent extent) {
+  return scalars.array<float>(extent.samples * extent.rows, kDLFloat);
+}
+
+InputScale input_scale_of(const Operand& given, Extent extent, const Options& options, bool dense) {
+  InputScale scale{};
+  if (options.input_scale == Per::column) scale.columns = given.columns(extent, options, dense);
+  if (options.input_scale == Per::element) scale.elements = given.rows(extent, options);
+  if (options.input_scale == Per::scalar) scale.scalars = scalars_of(given, extent);
+  return scale;
+}
+
 ffi::Function norm_forward(Declaration& given) {
   const Options options = options_of(given);
   const bool whole = options.phase == Phase::whole, rows = options.layout == Layout::rows;
-  const Slot input = given.required("input"), residual = given.slot("residual");
+  const bool scaled = options.input_scale != Per::none;
+  const bool quantizes = options.quantization != Quantization::none;
+  const Slot input = given.required("input"),
+             residual = scaled ? given.required("residual") : given.slot("residual");
+  const Slot input_scale = scaled ? given.slot("input_scale") : Slot{};
+  const Slot scales = quantizes ? given.required("scales") : Slot{};
   const Slot gate = options.gate_first ? given.required("gate") : given.slot("gate");
   const Slot scale = given.slot("scale"), shift = given.slot("shift");
   const Slot input_bias = given.slot("input_bias"), weight = given.slot("weight");
@@ -114,7 +146,13 @@ ffi::Function norm_forward(Declaration& given) {
         if (weight) call.weight = weight.of(args).columns(extent, options);
         if (bias) call.bias = bias.of(args).columns(extent, options);
         if (seed) call.seed = seed_of(seed.of(args));
-        if (y) call.y = y.of(args).rows(extent, options);
+        if (scaled) call.input_scale = input_scale_of(input_scale.of(args), extent, options, false);
+        if (quantizes) {
+          call.q = y.of(args).bytes(extent, options);
+          call.scales = scalars_of(scales.of(args), extent);
+        } else if (y) {
+          call.y = y.of(args).rows(extent, options);
+        }
         if (h) call.h = h.of(args).rows(extent, options);
         if (n) call.n = n.of(args).rows(extent, options);
         if (stats) call.stats = stats_of(stats.of(args), extent, options);
@@ -136,6 +174,12 @@ ffi::Function norm_backward(Declaration& given) {
   const Slot dshift = rows ? Slot{} : given.slot("dshift");
   const Slot dinput_bias = given.slot("dinput_bias"), dweight = given.slot("dweight");
   const Slot dbias = given.slot("dbias");
+  const bool scaled = options.input_scale != Per::none;
+  require(!scaled || options.saved != Saved::input, "an add norm", "save h, n or y");
+  const Slot input_scale = scaled ? given.slot("input_scale") : Slot{};
+  const Slot dinput_scale = scaled ? given.slot("dinput_scale") : Slot{};
+  const Slot input = dinput_scale ? given.required("input") : given.slot("input");
+  const Slot input_bias = scaled ? given.slot("input_bias") : Slot{};
   const bool plain = rows && options.saved == Saved::input && !gate && !scale;
   const bool remeasurable = plain && options.phase == Phase::whole;
   const Slot stats = remeasurable ? given.slot("stats") : given.required("stats");
@@ -159,6 +203,13 @@ ffi::Function norm_backward(Declaration& given) {
         call.dgate = dgate.of(args).rows(extent, options);
         call.sums[kInputBiasSum] = sum(dinput_bias);
         call.sums[kWeightSum] = sum(dweight), call.sums[kBiasSum] = sum(dbias);
+        if (scaled) call.input_scale = input_scale_of(input_scale.of(args), extent, options, false);
+        if (dinput_scale) {
+          call.dinput_scale = input_scale_of(dinput_scale.of(args), extent, options, true);
+          call.sums[kInputScaleSum] = call.dinput_scale.columns;
+          call.input = input.of(args).rows(extent, options);
+          call.input_bias = input_bias.of(args).columns(extent, options);
+        }
         if (rows) {
           call.scale = scale.of(args).rows(extent, options);
           call.dscale = dscale.of(args).rows(extent, options);

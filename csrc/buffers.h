@@ -36,7 +36,7 @@ class Scratch {
   struct Free {
     void operator()(float* piece) const { operator delete(piece, kAlignment); }
   };
-  std::unique_ptr<float, Free> pieces_[6];  // the most that any call takes
+  std::unique_ptr<float, Free> pieces_[8];  // the most that any call takes
   int count_ = 0;
 };
 

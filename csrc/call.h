@@ -26,6 +26,10 @@ enum class Layout { rows, samples, groups, channels, channels_last, strided };
 enum class Saved { input, h, n, y };
 enum class Function { identity, relu, gelu, gelu_tanh, silu, sigmoid, one_plus };
 
+// What an add norm's input_scale has one value for. With `none` it is no scaled add norm.
+enum class Per { none, column, scalar, element };
+enum class Quantization { none, int8, float8 };
+
 // An operation's options.
 struct Options {
   Index width;
@@ -41,6 +45,8 @@ struct Options {
   Layout layout;
   Saved saved;
   Function function;  // of the gate, the scale or the activation
+  Per input_scale;
+  Quantization quantization;
 };
 
 // A tensor of the input's shape. Null data means that it is absent.
@@ -59,6 +65,19 @@ struct Columns {
   Type type;
   bool prepared;  // padded float32 in the kernel's lane order, with any offset added
   Index batch_stride = 0;
+  bool shared = false;  // by all the samples or groups
+};
+
+// An input_scale or its gradient. At most one of the three is present.
+struct InputScale {
+  Columns columns;
+  Rows elements;
+  float* scalars;  // one for each row, by its number
+};
+
+// How the rows of one sample or group are numbered among all the call's rows.
+struct Numbering {
+  Index first = 0, step = 1;
 };
 
 struct Forward {
@@ -68,11 +87,15 @@ struct Forward {
   Rows input, residual, gate, scale, shift;
   Columns input_bias, weight, bias, sample_scale, sample_shift;
   const std::uint32_t* seed;
-  Rows y, h, n;  // without y, only the statistics are made
-  float* stats;  // planes of `rows` floats: rstd, then shift and offset where backward needs them
+  InputScale input_scale;
+  Numbering numbering;
+  Rows q;         // quantised y, whose type is in the options
+  float* scales;  // of q, for each row by its number
+  Rows y, h, n;   // without y or q, only the statistics are made
+  float* stats;   // planes of `rows` floats: rstd, then shift and offset where backward needs them
 };
 
-enum Sum { kInputBiasSum, kWeightSum, kBiasSum, kSums };
+enum Sum { kInputBiasSum, kWeightSum, kBiasSum, kSums, kInputScaleSum = kSums, kScaledSums };
 
 struct Backward {
   Options options;
@@ -86,8 +109,12 @@ struct Backward {
   const std::uint32_t* seed;
   float* stats;
   Rows dinput, dresidual, dgate, dscale;
-  Columns sums[kSums];  // the parameters' gradients
+  Columns sums[kScaledSums];  // the parameters' gradients
   Columns dsample_scale, dsample_shift;
+  InputScale input_scale, dinput_scale;
+  Rows input;  // with input_bias, what input_scale's gradient is made from
+  Columns input_bias;
+  Numbering numbering;
 };
 
 // Either direction of an activation. Of the options it has the width, storage, function and
@@ -144,12 +171,17 @@ struct Kernels {
   // Whether each |weight| is at least `least`, and at least |bias| / `ratio`. Both are prepared.
   bool (*recoverable)(const Columns& weight, const Columns& bias, Index width, float least,
                       float ratio);
-  // Rows [begin, end), `tile` at a time. Unless it is plain, scratch holds `tile` padded rows.
+  // Rows [begin, end), `tile` at a time. Scratch holds `tile` padded rows, unless h is the input
+  // and y is not quantised.
   void (*forward)(const Forward&, Index begin, Index end, Index tile, float* scratch);
   // The same, leaving these rows' share of each sum in partials. Both buffers hold kSums padded
   // rows, and with a gate or scale, scratch holds `tile` more.
   void (*backward)(const Backward&, Index begin, Index end, Index tile, float* scratch,
                    float* partials);
+  // Those two for an add norm with an input_scale or a scale, which has kScaledSums. Its parameters
+  // are prepared, and it has a weight.
+  decltype(forward) scaled_forward;
+  decltype(backward) scaled_backward;
   // Blocks [begin, end) of `block` positions, for the channels layout, where `rows` counts a
   // sample's positions and a Rows' stride leads to the next channel. Parameters are prepared.
   void (*forward_channels)(const Forward&, Index begin, Index end, Index block);
@@ -164,7 +196,7 @@ struct Kernels {
   void (*group_norm)(const GroupNorm&, Step, Index unit, Index begin, Index end, double* partials,
                      float* scratch);
   // Adds up columns [begin, end) of `groups` partials, `stride` floats apart, into a gradient.
-  // Any `slopes` multiply it.
+  // Any `slopes` multiply it. A prepared one is left as a partial, for adding up again.
   void (*finish)(const Columns& gradient, const float* partials, Index stride, Index groups,
                  const float* slopes, Index begin, Index end);
 };

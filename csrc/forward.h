@@ -1,6 +1,6 @@
 // The forward kernel.
 //
-//   h = alpha * residual + dropout(input + input_bias)
+//   h = alpha * residual + input_scale * dropout(input + input_bias)
 //   c = h - shift                    RMSNorm has shift = offset = 0
 //   offset = mean(c)
 //   rstd = 1 / sqrt(mean(c * c) - offset * offset + eps)
@@ -15,8 +15,12 @@
 // its shift.
 #pragma once
 
+#include <type_traits>
+
 #include "curves.h"
 #include "dropout.h"
+#include "input_scale.h"
+#include "quantize.h"
 #include "storage.h"
 #include "tile.h"
 
@@ -24,8 +28,11 @@ namespace normfuse::NORMFUSE_ISA {
 
 template <class S, class Width, bool center, Source source>
 class ForwardKernel {
-  static constexpr bool add = source == Source::add, gates_first = source == Source::factor_before;
-  static constexpr bool gates_last = source == Source::factor_after;
+  static constexpr bool scaled = source == Source::scaled || source == Source::scaled_factor_after;
+  static constexpr bool add = source == Source::add || scaled;
+  static constexpr bool gates_first = source == Source::factor_before;
+  static constexpr bool gates_last =
+      source == Source::factor_after || source == Source::scaled_factor_after;
   static constexpr bool gated = gates_first || gates_last;
 
  public:
@@ -33,7 +40,11 @@ class ForwardKernel {
     const Options& options = call.options;
     Tile tile;
     for (tile.start(begin, end, tile_rows, call.far); tile.count; tile.advance()) {
-      if constexpr (add) {
+      if constexpr (scaled) {
+        with_scaled_form<source>(
+            !call.input_bias.data && !call.seed,
+            [&](auto form) NORMFUSE_LAMBDA { measure<decltype(form)>(call, tile, scratch); });
+      } else if constexpr (add) {
         const Columns& parameter = call.input_bias.data ? call.input_bias : call.weight;
         // Usually a post-norm block, with a bias and no sum returned, or a bare pre-norm one.
         const bool usual =
@@ -53,13 +64,24 @@ class ForwardKernel {
         const bool means = options.saves_means || (center && options.phase == Phase::measure);
         if (call.stats) tile.save(call.stats, call.rows, means);
       }
-      if (!call.y.data) continue;
+      if (!call.y.data) {
+        if constexpr (std::is_same_v<Width, AnyWidth>) {
+          if (!call.q.data) continue;
+          normalize<QuantizingForm>(call, tile, scratch);
+          quantize<S>(call, tile.first, tile.count, scratch);
+        }
+        continue;
+      }
 
       const bool usual =
           !shifted && options.rounding == Type::float32 && (center || !call.bias.data);
-      S::template with_form<gated>(
-          usual, call.weight, call.bias, call.y.stream,
-          [&](auto form) NORMFUSE_LAMBDA { normalize<decltype(form)>(call, tile, scratch); });
+      const auto pass = [&](auto form)
+                            NORMFUSE_LAMBDA { normalize<decltype(form)>(call, tile, scratch); };
+      if constexpr (scaled) {
+        with_scaled_form<source>(usual, pass);
+      } else {
+        S::template with_form<gated>(usual, call.weight, call.bias, call.y.stream, pass);
+      }
     }
     finish_streams();
   }
@@ -84,6 +106,8 @@ class ForwardKernel {
     const Index width = Width::of(options), first = tile.first;
     const Rows inputs = call.input, residuals = call.residual, gates = call.gate, hs = call.h;
     const Columns input_bias = Form::parameter(call.input_bias);
+    const InputScale input_scale = call.input_scale;
+    const Numbering numbering = scaled ? call.numbering : Numbering{};
     // The input is mostly cached already, so float32, which waits for memory and not for
     // arithmetic, fetches the lines that y will overwrite.
     const Rows fetched = call.far && call.y.data && !call.y.stream ? call.y : inputs;
@@ -92,7 +116,8 @@ class ForwardKernel {
       for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
         const Row input = row_of(inputs, first + r), residual = row_of(residuals, first + r);
         const Row gate = row_of(gates, first + r), sum = Form::output(row_of(hs, first + r));
-        const RowMask mask = drops ? RowMask::of(call.seed, first + r) : RowMask{};
+        const RowMask mask =
+            drops ? RowMask::of(call.seed, number_of(numbering, first + r)) : RowMask{};
         const auto step = [&](Index column, auto extent, Pack& total,
                               Pack& energy) NORMFUSE_LAMBDA {
           if (S::kFloat32) S::prefetch(row_of(fetched, first + r), column);
@@ -100,6 +125,8 @@ class ForwardKernel {
           if constexpr (add) {
             if (has_bias) h = h + S::load(input_bias, column, extent);
             if (drops) h = h * mask.factors<S>(column, options);
+            if (scaled)
+              h = h * load_input_scale<S>(input_scale, numbering, first + r, column, extent);
             h = fma(both(options.alpha), S::load(residual, column, extent), h);
             if (returns_sum) h = S::store(sum, column, extent, h);
           }
@@ -113,6 +140,8 @@ class ForwardKernel {
     const bool returns_sum = hs.data;
     if constexpr (!Form::usual) {
       rows(input_bias.data, add && call.seed, returns_sum);
+    } else if constexpr (scaled) {
+      rows(false, false, returns_sum);
     } else if (Form::streams || returns_sum) {
       rows(false, false, true);
     } else {
@@ -127,7 +156,7 @@ class ForwardKernel {
     Vec shift{}, offset{}, variance;
     // True division keeps the offset and the variance exact for a constant row.
     const auto take_moments = [&]() NORMFUSE_LAMBDA {
-      if (center) offset = sum_each(tile.totals + r) / width;
+      if (scaled ? call.options.center : center) offset = sum_each(tile.totals + r) / width;
       variance = sum_each(tile.products + r) / width - offset * offset;
     };
     take_moments();
@@ -158,7 +187,8 @@ class ForwardKernel {
 
   // Writes y. Meanwhile nothing else reads memory, so it fetches the next tile.
   template <class Form>
-  static NORMFUSE_PASS void normalize(const Forward& call, const Tile& tile, const float* scratch) {
+  static NORMFUSE_PASS void normalize(const Forward& call, const Tile& tile, float* scratch) {
+    constexpr bool quantizes = std::is_same_v<Form, QuantizingForm>;
     const Options options = call.options;
     const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
     const Rows inputs = call.input, residuals = call.residual, ns = call.n, ys = call.y;
@@ -170,7 +200,14 @@ class ForwardKernel {
       const Row input = row_of(inputs, row), y = Form::output(row_of(ys, row));
       const Row saved = row_of(ns, row);
       const auto normalized = tile.template normalizer<center, Form::usual>(r);
-      sweep_unrolled(width, [&](Index column, auto extent, bool even) NORMFUSE_LAMBDA {
+      const auto step = [&](Index column, auto extent, bool even = true) NORMFUSE_LAMBDA {
+        const auto emit = [&](Pack result) NORMFUSE_LAMBDA {
+          if constexpr (quantizes) {
+            put(scratch + column, result);
+          } else {
+            S::store(y, column, extent, result);
+          }
+        };
         S::prefetch(row_of(inputs, row + ahead), column, even);
         if (add) S::prefetch(row_of(residuals, row + ahead), column, even);
         if (gated) S::prefetch(row_of(factors, row + ahead), column, even);
@@ -189,13 +226,18 @@ class ForwardKernel {
           } else {
             result = result * factor;
           }
-          S::store(y, column, extent, result);
+          emit(result);
         } else if ((center || !Form::usual) && __builtin_expect(bias.data != nullptr, true)) {
-          S::store(y, column, extent, fma(n, gain, S::load(bias, column, extent)));
+          emit(fma(n, gain, S::load(bias, column, extent)));
         } else {
-          S::store(y, column, extent, n * gain);
+          emit(n * gain);
         }
-      });
+      };
+      if constexpr (quantizes || scaled) {
+        sweep(0, width, step);
+      } else {
+        sweep_unrolled(width, step);
+      }
     }
   }
 };

@@ -27,7 +27,7 @@ auto variant(const Call& call, bool add) {
     return centering<Kernel, S, AnyWidth, Source::factor_after>(options.center);
   }
   if constexpr (S::kHasForms && kPack <= 16) {  // a wider pack leaves such rows to AVX2
-    if (options.width == Width16::of(options))
+    if (options.width == Width16::of(options) && options.quantization == Quantization::none)
       return ungated<Kernel, S, Width16>(options.center, add);
   }
   return ungated<Kernel, S, AnyWidth>(options.center, add);
@@ -77,12 +77,20 @@ template <>
 constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullptr;
 
 template <Type storage, class S = Storage<storage>>
-constexpr Kernels kernels_for{S::prepare,           sigmoid,
-                              recoverable<S>,       forward<S>,
-                              backward<S>,          forward_channels<S>,
-                              backward_channels<S>, activations<S>,
-                              glu<storage>,         rotary<storage>,
-                              group_norm<storage>,  finish<S>};
+constexpr Kernels kernels_for{S::prepare,
+                              sigmoid,
+                              recoverable<S>,
+                              forward<S>,
+                              backward<S>,
+                              scaled_forward<storage>,
+                              scaled_backward<storage>,
+                              forward_channels<S>,
+                              backward_channels<S>,
+                              activations<S>,
+                              glu<storage>,
+                              rotary<storage>,
+                              group_norm<storage>,
+                              finish<S>};
 
 }  // namespace
 

@@ -6,6 +6,11 @@
 namespace normfuse::NORMFUSE_ISA {
 
 template <Type storage>
+void scaled_forward(const Forward& call, Index begin, Index end, Index tile, float* scratch);
+template <Type storage>
+void scaled_backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,
+                     float* partials);
+template <Type storage>
 void glu(const Glu& call, Index begin, Index end);
 template <Type storage>
 void rotary(const Rotary& call, Index begin, Index end, float* scratch, float* partials);

@@ -50,36 +50,28 @@ class Operand {
   Rows rows(Extent extent, const Options& options, bool broadcasts = false) const {
     if (!tensor_) return {};
     check(options.storage == Type::mixed || options.storage == type(), "have the planned dtype");
-    const int lacking = extent.like->ndim - tensor_->ndim;
-    bool alike = lacking == 0 || (broadcasts && lacking > 0);
-    for (int dim = 0; alike && dim < extent.like->ndim; ++dim) {
-      alike = extent.like->shape[dim] == (dim < lacking ? 1 : tensor_->shape[dim - lacking]);
-    }
-    const Index width = options.width;
-    const int column = options.layout == Layout::channels ? 1 : tensor_->ndim - 1;
-    check(alike && tensor_->shape[column] == width, "have the input's shape");
-    if (elements_ == 0) return {};
-    if (options.layout != Layout::rows) return samples(options);
-    check(last(tensor_->strides) == 1 || width == 1, "have dense rows");
-    Index stride = width, inner = 1;
-    for (int dim = tensor_->ndim - 2; dim >= 0; inner *= tensor_->shape[dim--]) {
-      if (tensor_->shape[dim] == 1) continue;
-      if (inner == 1) stride = tensor_->strides[dim];
-      check(tensor_->strides[dim] == stride * inner, "have evenly spaced rows");
-    }
-    return {data(), stride * size(), type(), false};
+    return rows_of(type(), extent, options, broadcasts);
+  }
+
+  // Rows of quantised values.
+  Rows bytes(Extent extent, const Options& options) const {
+    check(tensor_ && tensor_->dtype == DLDataType{kDLInt, 8, 1}, "be int8");
+    return rows_of(Type::mixed, extent, options, false);
   }
 
   Columns columns(Extent extent, const Options& options, bool dense = false) const {
     if (!tensor_) return {};
     const Index width = options.width;
-    const bool each = options.layout == Layout::samples || options.layout == Layout::groups;
+    const bool batched = options.layout == Layout::samples || options.layout == Layout::groups;
+    const bool each = batched && tensor_->ndim > 1;
     check(tensor_->ndim == 1 + each && last(tensor_->shape) == width &&
               (!each || tensor_->shape[0] == extent.samples),
           "have one value for each column");
     const Index stride = width == 1 ? 1 : last(tensor_->strides);
     check(stride == 1 || !dense, "be contiguous");
-    return {data(), stride * size(), type(), false, each ? tensor_->strides[0] * size() : 0};
+    return {
+        data(),          stride * size(), type(), false, each ? tensor_->strides[0] * size() : 0,
+        batched && !each};
   }
 
   // The same as `rows`, for a kernel that takes the whole tensor as one run of elements.
@@ -133,11 +125,33 @@ class Operand {
     return layout == Layout::groups ? Axes{1, 0} : Axes{0, layout == Layout::channels ? 2 : 1};
   }
 
-  Rows samples(const Options& options) const {
+  Rows rows_of(Type type, Extent extent, const Options& options, bool broadcasts) const {
+    const int lacking = extent.like->ndim - tensor_->ndim;
+    bool alike = lacking == 0 || (broadcasts && lacking > 0);
+    for (int dim = 0; alike && dim < extent.like->ndim; ++dim) {
+      alike = extent.like->shape[dim] == (dim < lacking ? 1 : tensor_->shape[dim - lacking]);
+    }
+    const Index width = options.width;
+    const int column = options.layout == Layout::channels ? 1 : tensor_->ndim - 1;
+    check(alike && tensor_->shape[column] == width, "have the input's shape");
+    if (elements_ == 0) return {};
+    if (options.layout != Layout::rows) return samples(type, options);
+    check(last(tensor_->strides) == 1 || width == 1, "have dense rows");
+    Index stride = width, inner = 1;
+    for (int dim = tensor_->ndim - 2; dim >= 0; inner *= tensor_->shape[dim--]) {
+      if (tensor_->shape[dim] == 1) continue;
+      if (inner == 1) stride = tensor_->strides[dim];
+      check(tensor_->strides[dim] == stride * inner, "have evenly spaced rows");
+    }
+    return {data(), stride * size(), type, false};
+  }
+
+  Rows samples(Type type, const Options& options) const {
+    check(tensor_->ndim == 3, "have three dimensions");
     const Axes axes = axes_of(options.layout);
     check(tensor_->strides[2] == 1 || tensor_->shape[2] == 1, "have a dense last dimension");
     const Index stride = tensor_->strides[options.layout == Layout::channels ? 1 : axes.row];
-    return {data(), stride * size(), type(), false, tensor_->strides[axes.sample] * size()};
+    return {data(), stride * size(), type, false, tensor_->strides[axes.sample] * size()};
   }
 
   void check_contiguous() const {

@@ -27,6 +27,8 @@ bool has_factor(const Call& call) {
   return call.gate.data || call.scale.data;
 }
 
+bool is_scaled(const Options& options) { return options.input_scale != Per::none; }
+
 // Makes `call.weight` what n is multiplied by in every row. A sample's f(scale) is such a row too,
 // and for a sigmoid this returns its slopes.
 template <class Call>
@@ -41,7 +43,7 @@ const float* prepare_weight(const Kernels& kernels, Call& call, Scratch& scratch
     kernels.sigmoid(reinterpret_cast<float*>(weight.data), slopes, options.width);
     return slopes;
   }
-  if (!has_factor(call)) {
+  if (!has_factor(call) && !is_scaled(options)) {
     prepare(kernels, weight, options.weight_offset, options, call.rows, scratch);
   } else if (!weight.data) {
     float* ones = scratch.take(padded(options.width));
@@ -55,6 +57,19 @@ const float* prepare_weight(const Kernels& kernels, Call& call, Scratch& scratch
     convert(kernels, weight, options.weight_offset, options.width, scratch);
   }
   return nullptr;
+}
+
+// The parameters besides the weight.
+template <class Call>
+void prepare_others(const Kernels& kernels, Call& call, Scratch& scratch) {
+  const Options& options = call.options;
+  for (Columns* parameter : {&call.input_bias, &call.input_scale.columns, &call.bias}) {
+    if (is_scaled(options)) {
+      convert(kernels, *parameter, 0, options.width, scratch);
+    } else {
+      prepare(kernels, *parameter, 0, options, call.rows, scratch);
+    }
+  }
 }
 
 // Adds up the groups' partials, each of which has one padded row for each of `count` gradients.
@@ -76,17 +91,16 @@ void run_rows(const Kernels& kernels, Forward& call, int threads) {
   const Options& options = call.options;
   const Index rows = call.rows, width = options.width, stride = padded(width);
   if (rows == 0) return;
-  const bool plain = !call.residual.data && !has_factor(call);
+  const bool plain = !call.residual.data && !has_factor(call) && !call.q.data;
   const Index row_bytes = width * (plain ? size_of(call.input.type) : 4);
   const Index tile = std::clamp<Index>(kTileBytes / row_bytes, 1, width <= 32 ? kMostTileRows : 8);
   const int workers = workers_for(rows * width, rows, threads);
-  const Index each = call.residual.data || options.gate_first ? tile * stride : 0;
+  const Index each = call.residual.data || options.gate_first || call.q.data ? tile * stride : 0;
 
   Scratch scratch;
-  prepare(kernels, call.input_bias, 0, options, rows, scratch);
   prepare_weight(kernels, call, scratch);
   if (call.sample_shift.data) call.bias = call.sample_shift;  // the same for all of these rows
-  prepare(kernels, call.bias, 0, options, rows, scratch);
+  prepare_others(kernels, call, scratch);
   const Index bytes = bytes_of({&call.input, &call.residual, &call.gate, &call.scale, &call.shift,
                                 &call.y, &call.h, &call.n},
                                call.samples * rows * width);
@@ -96,7 +110,8 @@ void run_rows(const Kernels& kernels, Forward& call, int threads) {
   prepare_output(call.n, rows, width, bytes >= kStreamBytes);
   float* sums = scratch.take(workers * each);
   share(rows, workers, threads, [&](int worker, Index begin, Index end) {
-    kernels.forward(call, begin, end, tile, sums + worker * each);
+    (is_scaled(options) ? kernels.scaled_forward : kernels.forward)(call, begin, end, tile,
+                                                                    sums + worker * each);
   });
 }
 
@@ -117,9 +132,12 @@ void run_rows(const Kernels& kernels, Backward& call, int threads) {
   if (call.sample_scale.data) {
     call.sums[kWeightSum] = call.dsample_scale, call.sums[kBiasSum] = call.dsample_shift;
   }
-  const bool sums = call.sums[0].data || call.sums[1].data || call.sums[2].data;
-  const Index each = sums ? kSums * stride : 0;
-  const Index own = has_factor(call) ? (kSums + tile) * stride : each;
+  const bool sums =
+      call.sums[0].data || call.sums[1].data || call.sums[2].data || call.sums[3].data;
+  const int count = is_scaled(options) ? kScaledSums : kSums;
+  const Index each = sums ? count * stride : 0;
+  const Index own = has_factor(call) ? (count + tile) * stride : each;
+  const auto backward = is_scaled(options) ? kernels.scaled_backward : kernels.backward;
 
   Scratch scratch;
   Forward remeasure{};  // where no statistics were saved
@@ -128,7 +146,7 @@ void run_rows(const Kernels& kernels, Backward& call, int threads) {
     call.stats = remeasure.stats = scratch.take(padded(3 * rows));
   }
   const float* slopes = prepare_weight(kernels, call, scratch);
-  prepare(kernels, call.bias, 0, options, rows, scratch);
+  prepare_others(kernels, call, scratch);
   call.far = bytes >= kFarBytes;
   prepare_output(call.dinput, rows, width, stream);
   prepare_output(call.dresidual, rows, width, stream);
@@ -140,10 +158,10 @@ void run_rows(const Kernels& kernels, Backward& call, int threads) {
     for (Index group = begin; group < end; ++group) {
       const Index first = rows * group / groups, last = rows * (group + 1) / groups;
       if (remeasure.stats) kernels.forward(remeasure, first, last, tile, nullptr);
-      kernels.backward(call, first, last, tile, pending + worker * own, partials + group * each);
+      backward(call, first, last, tile, pending + worker * own, partials + group * each);
     }
   });
-  if (sums) finish(kernels, call.sums, kSums, partials, groups, width, threads, slopes);
+  if (sums) finish(kernels, call.sums, count, partials, groups, width, threads, slopes);
 }
 
 // ---- Samples and groups: each is a call of its own, with its own parameters.
@@ -162,6 +180,9 @@ void run_samples(const Kernels& kernels, const Call& call, int threads, Move mov
     for (Index sample = begin; sample < end; ++sample) {
       Call part = call;
       move(sample, part);
+      const bool adjacent = call.options.layout == Layout::samples;
+      part.numbering =
+          adjacent ? Numbering{sample * call.rows, 1} : Numbering{sample, call.samples};
       if (part.stats) part.stats += sample * stats_size(call.options, call.rows);
       run_rows(kernels, part, workers > 1 ? 1 : threads);
     }
@@ -242,23 +263,41 @@ bool recoverable(const Kernels& kernels, const Options& options, Columns weight,
 
 void run(const Kernels& kernels, Forward& call, int threads) {
   if (call.options.layout == Layout::rows) return run_rows(kernels, call, threads);
-  advise(call.y, call.samples * call.rows * call.options.width);
+  for (const Rows* output : {&call.y, &call.h, &call.n})
+    advise(*output, call.samples * call.rows * call.options.width);
   if (call.options.layout == Layout::channels) return run_channels(kernels, call, threads);
   run_samples(kernels, call, threads, [](Index sample, Forward& part) {
     move_to(sample, part.input, part.gate, part.y, part.weight, part.sample_scale,
-            part.sample_shift);
+            part.sample_shift, part.residual, part.input_scale.columns, part.h, part.n, part.q);
   });
 }
 
 void run(const Kernels& kernels, Backward& call, int threads) {
   if (call.options.layout == Layout::rows) return run_rows(kernels, call, threads);
-  advise(call.dinput, call.samples * call.rows * call.options.width);
-  advise(call.dgate, call.samples * call.rows * call.options.width);
+  const Index width = call.options.width, stride = padded(width);
+  for (const Rows* output : {&call.dinput, &call.dresidual, &call.dgate})
+    advise(*output, call.samples * call.rows * width);
   if (call.options.layout == Layout::channels) return run_channels(kernels, call, threads);
-  run_samples(kernels, call, threads, [](Index sample, Backward& part) {
-    move_to(sample, part.dy, part.saved, part.gate, part.weight, part.sample_scale, part.dinput,
-            part.dgate, part.sums[kWeightSum], part.dsample_scale, part.dsample_shift);
+
+  // Of a gradient that the samples share, each makes a partial.
+  Scratch scratch;
+  Backward parts = call;
+  for (Columns& sum : parts.sums) {
+    if (!sum.shared) continue;
+    char* partials = reinterpret_cast<char*>(scratch.take(call.samples * stride));
+    sum = {partials, sizeof(float), Type::float32, true, stride * Index{sizeof(float)}};
+  }
+  run_samples(kernels, parts, threads, [](Index sample, Backward& part) {
+    move_to(sample, part.dy, part.dh, part.saved, part.input, part.gate, part.weight,
+            part.sample_scale, part.input_scale.columns, part.dinput, part.dresidual, part.dgate,
+            part.dsample_scale, part.dsample_shift);
+    for (Columns& sum : part.sums) move_to(sample, sum);
   });
+  for (int sum = 0; sum < kScaledSums; ++sum) {
+    if (!call.sums[sum].shared) continue;
+    const float* partials = reinterpret_cast<float*>(parts.sums[sum].data);
+    finish(kernels, &call.sums[sum], 1, partials, call.samples, width, threads);
+  }
 }
 
 void run(const Kernels& kernels, Activation call, int threads) {

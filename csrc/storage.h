@@ -41,9 +41,21 @@ struct GatedForm : AnyForm {
   static NORMFUSE_INLINE Columns parameter(Columns c) { return {c.data, c.step, c.type, true}; }
 };
 
+// A pass that leaves y in scratch, for quantising.
+struct QuantizingForm : AnyForm {};
+
 // What a kernel has besides the norm: a residual; a gate on its input; a gate or scale on its
-// result.
-enum class Source { plain, add, factor_before, factor_after };
+// result; a residual and an input_scale; and those two with a scale on its result.
+enum class Source { plain, add, factor_before, factor_after, scaled, scaled_factor_after };
+
+// Calls pass(form) for a scaled add norm. Autocast mixes its types, so those have a usual form too.
+template <Source source, class Pass>
+NORMFUSE_INLINE void with_scaled_form(bool usual, Pass pass) {
+  if constexpr (kSpecialised && source == Source::scaled) {
+    if (usual) return pass(GatedForm{});
+  }
+  pass(AnyForm{});
+}
 
 // The tensor whose function is a factor: a call has a gate or a scale, or neither.
 template <class Call>
@@ -110,6 +122,18 @@ struct Storage {
     const Halves a = narrow(x.a, row.type), b = narrow(x.b, row.type);
     emit(a, b);
     return {widen(a, row.type), widen(b, row.type)};
+  }
+
+  // Stores the low byte of each of a pack's lanes.
+  template <class Extent>
+  static NORMFUSE_INLINE void store_bytes(char* to, Extent extent, Bits a, Bits b) {
+    char buffer[kPack], *at = Extent::whole ? to : buffer;
+    if constexpr (kSplit) {
+      write(at, __builtin_convertvector((a & 0xFF) | b << 8, Halves));
+    } else {
+      write(at, low_bytes(a, b));
+    }
+    if (!Extent::whole) std::memcpy(to, buffer, extent.count);
   }
 
   template <class Extent>

@@ -106,6 +106,19 @@ NORMFUSE_INLINE float sum_of(Vec x) {
   }
 }
 
+NORMFUSE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+// The float whose bits are the largest of these.
+template <int step = kLanes / 2>
+NORMFUSE_INLINE float largest_of(Ints bits) {
+  const Vec x = (Vec)bits;
+  if constexpr (step == 0) {
+    return x[0];
+  } else {
+    return largest_of<step / 2>(larger(bits, (Ints)shuffle(x, x, [](int i) { return i ^ step; })));
+  }
+}
+
 // ---- Arithmetic
 
 // a * b + c, rounded once except on the baseline.
@@ -215,6 +228,23 @@ NORMFUSE_INLINE Bits zero_extend(Halves halves) {
   return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
 #else
   return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+// The low byte of each lane of a, and then of b.
+NORMFUSE_INLINE Halves low_bytes(Bits a, Bits b) {
+#if defined(NORMFUSE_AVX512)
+  return (Halves)_mm256_set_m128i(_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)b),
+                                  _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)a));
+#elif defined(NORMFUSE_AVX2)
+  const __m256i words = _mm256_packus_epi32((__m256i)(a & 0xFF), (__m256i)(b & 0xFF));
+  const __m128i fours =
+      _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  return (Halves)_mm_shuffle_epi32(fours, 0b11'01'10'00);
+#else
+  const Bits even = (Bits)shuffle((Vec)a, (Vec)b, [](int i) { return 2 * i; });
+  const Bits odd = (Bits)shuffle((Vec)a, (Vec)b, [](int i) { return 2 * i + 1; });
+  return __builtin_convertvector((even & 0xFF) | odd << 8, Halves);
 #endif
 }
 

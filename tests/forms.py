@@ -43,6 +43,13 @@ CASES = {
     "add with its sum": Case("", "add_rms_norm", SHAPE, options={**DROPS, "return_sum": True}),
     "broadcast": Case("", "add_layer_norm", SHAPE, options=DROPS, residual_shape=(5, 24)),
     "add, save_output": Case("", "add_layer_norm", SHAPE, options={**DROPS, "save_output": True}),
+    "layer scale": Case("", "add_rms_norm", SHAPE, options=DROPS, input_scale_shape=(24,)),
+    "row scale": Case("", "add_layer_norm", SHAPE, input_scale_shape=(3, 5, 1)),
+    "add, adaptive": Case(
+        "", "add_adaptive_layer_norm", SHAPE, options={**DROPS, "return_sum": True},
+        scale_shape=(3, 1, 24), input_scale_shape=(3, 1, 24), layout="sliced",
+    ),
+    "add, shared": Case("", "add_adaptive_rms_norm", SHAPE, options=DROPS, scale_shape=(5, 24)),
     "channels": Case("", "channel_layer_norm", SHAPE, options={"dim": 1}),
     "channels last": Case("", "channel_rms_norm", SHAPE, options={"dim": 0}, layout="transposed"),
     "group norm": Case("", "group_norm", (3, 8, 15), options={"activation": "silu"}),
@@ -57,7 +64,7 @@ CASES = {
     "glu": Case("", "glu", SHAPE, layout="sliced"),
     "rotary": Case("", "rotary", SHAPE, residual_shape=(5, 16), layout="heads", frozen=TABLES),
     "rotary norm": Case("", "rotary_layer_norm", SHAPE, residual_shape=(5, 24), frozen=TABLES),
-}
+}  # fmt: skip
 FORMS = {name: of_case(case) for name, case in CASES.items()} | {"activation": activation}
 
 

@@ -36,4 +36,8 @@ HUNGRY += [
         "", "adaptive_rms_norm", (2, 2, 4096), bf16, {}, {"scale": f32}, residual_shape=(2, 1, 4096)
     ),
     Case("", "channel_layer_norm", (2, 192, 49), bf16, {"dim": 1}, WIDE),
-]
+    Case(
+        "", "add_adaptive_layer_norm", (2, 2, 4096), bf16, SUM | {"dropout_p": 0.1},
+        {"residual": f32, "scale": f32}, input_scale_shape=(2, 2, 4096),
+    ),
+]  # fmt: skip

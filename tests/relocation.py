@@ -8,7 +8,13 @@ from contextlib import contextmanager
 
 import torch
 
-_DLPACK_TYPES = {torch.int32: 0, torch.float32: 2, torch.float16: 2, torch.bfloat16: 4}
+_DLPACK_TYPES = {
+    torch.int8: 0,
+    torch.int32: 0,
+    torch.float32: 2,
+    torch.float16: 2,
+    torch.bfloat16: 4,
+}
 
 
 def span(tensor):

@@ -28,7 +28,7 @@ def assert_accurate(case, target):
     torch.manual_seed(0)
     shares = case.run(target.device)
     assert max(shares.values()) <= 1, shares
-    wanted = set(OPERANDS[case.function]) - set(case.without) - set(case.frozen)
+    wanted = set() if case.quantized else set(case.operands) - set(case.frozen)
     assert wanted <= shares.keys()
     if target.backend != "reference":
         if "glu" in case.function or "rotary" in case.function:
@@ -175,7 +175,40 @@ def random_groups(draw):
     )
 
 
-@pytest.mark.parametrize("cases", [random_cases, random_variants, random_layers, random_groups])
+@st.composite
+def random_scaled(draw):
+    function = draw(st.sampled_from([name for name in OPERANDS if name.startswith("add_")]))
+    names = st.sampled_from([*OPERANDS[function], "input_scale"])
+    dtypes = st.sampled_from(KERNEL_DTYPES)
+    leading = draw(st.lists(st.integers(1, 7), min_size=1, max_size=3))
+    width = draw(st.integers(32, 200))
+
+    def pattern(last):
+        return (*(draw(st.sampled_from([1, size])) for size in leading), last)
+
+    optional = {"alpha": st.just(0.3), "dropout_p": st.just(0.2), "return_sum": st.just(True)}
+    frozen, of_input_scale = draw(st.sets(names)), pattern(draw(st.sampled_from([width, width, 1])))
+    if math.prod(of_input_scale) < 8:  # so few sums could be nearly all cancellation
+        frozen |= {"input_scale"}
+    return Case(
+        "random",
+        function,
+        (*leading, width),
+        draw(dtypes),
+        draw(st.fixed_dictionaries({}, optional=optional)),
+        draw(st.dictionaries(names, dtypes, max_size=1)),
+        without=tuple(draw(st.sets(st.sampled_from(["input_bias", "weight", "bias"])))),
+        frozen=tuple(frozen),
+        layout=draw(st.sampled_from(list(LAYOUTS))),
+        scale_shape=pattern(width),
+        input_scale_shape=of_input_scale,
+        quantized=draw(st.sampled_from([None, None, None, torch.int8, torch.float8_e4m3fn])),
+    )
+
+
+@pytest.mark.parametrize(
+    "cases", [random_cases, random_variants, random_layers, random_groups, random_scaled]
+)
 def test_random_calls(target, cases):
     @settings(phases=[Phase.generate], max_examples=15 if target.backend == "triton" else 100)
     @given(cases())
@@ -198,7 +231,9 @@ def test_tensors_beside_an_unmapped_page(kernels, side, step, monkeypatch):
             assert_accurate(case, kernels)
 
         @settings(phases=[Phase.generate], max_examples=100 if step == 1 else 50)
-        @given(random_cases() | random_variants() | random_layers() | random_groups())
+        @given(
+            random_cases() | random_variants() | random_layers() | random_groups() | random_scaled()
+        )
         def check(case):
             assert_accurate(case, kernels)
             x = kernels.randn(*case.shape, dtype=case.dtype, grad=True)

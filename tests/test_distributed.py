@@ -117,6 +117,7 @@ def on_cases(target, adapt):
     cases = [c for c in cases if len(c.shape) > 1 and 0 < c.shape[0] < 100]
     cases = [c for c in cases if c.dims == 1 and c.residual_shape is None]
     cases = [c for c in cases if c.function in list(OPERANDS)[:4]]
+    cases = [c for c in cases if c.input_scale_shape is None and not c.quantized]
     cases = cases[:: 12 if backend == "triton" else 2] + [
         Case("", function, (5, width), mean=mean)
         for function, width, mean in [

@@ -114,6 +114,16 @@ OPERATIONS = {
     "rms_norm": (lambda x, _, w, b: normfuse.rms_norm(x, w.shape, w, save_output=True), ()),
     "add": (lambda x, r, w, b: normfuse.add_layer_norm(x, r, w, b, input_bias=b), (0, 1)),
     "broadcast": (lambda x, r, w, b: normfuse.add_rms_norm(x, r, w, return_sum=True)[0], (1,)),
+    "input_scale": (
+        lambda x, s, w, b: normfuse.add_rms_norm(x, x.detach().flip(-1), w, input_scale=s),
+        (0, 1),
+    ),
+    "gated residual": (
+        lambda x, s, w, b: normfuse.add_adaptive_layer_norm(
+            x, x.detach().flip(-1), s, s.flip(-1), input_bias=b, input_scale=s
+        ),
+        (0,),
+    ),
     "channels": (channels(normfuse.channel_layer_norm, last=False), ()),
     "channels last": (channels(normfuse.channel_rms_norm, last=True), ()),
     "gate": (lambda x, z, w, b: normfuse.gated_rms_norm(x, z, w), (0, 1)),

@@ -177,6 +177,7 @@ def test_the_width_sharded_phases():
 
 
 GROUPS = ("widths", "strides", "mixed", "options", "gradients", "adaptive", "save_output")
+GROUPS += ("input_scale", "add_adaptive", "quantized")
 TABLE = [str(index) for index, case in enumerate(CASES) if case.group in GROUPS and all(case.shape)]
 
 

@@ -85,7 +85,7 @@ def run_case(case, change=lambda name, tensor: tensor):
     for name, value in arguments.items():
         if torch.is_tensor(value):
             arguments[name] = change(name, value.detach()).requires_grad_(value.requires_grad)
-    outputs = getattr(normfuse, case.function)(**arguments)
+    outputs = case.callee(**arguments)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     used = [(y, change("dy", g)) for y, g in zip(outputs, grads, strict=False) if g is not None]
     if used and outputs[0].requires_grad:
@@ -99,7 +99,8 @@ def compare(cases, more=True):
             if case.group == "rows":
                 case = dataclasses.replace(case, shape=(17, *case.shape[1:]))
             run_case(case)
-            if case.residual_shape is None and case.options.get("dim") != 0 and len(case.shape) > 1:
+            broadcasts = case.residual_shape or case.scale_shape or case.input_scale_shape
+            if not broadcasts and case.options.get("dim") != 0 and len(case.shape) > 1:
                 for rows in (1, 16):
                     run_case(dataclasses.replace(case, shape=(rows, *case.shape[1:])))
             names = [name for name, value in case.build(CPU)[0].items() if torch.is_tensor(value)]

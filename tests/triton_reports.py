@@ -89,7 +89,7 @@ def noting(call):
 def run_case(case, adapt=lambda function: function):
     """Make the case's call, with and without gradients."""
     arguments, grads = case.build(torch.device("cpu"))
-    function = adapt(getattr(normfuse, case.function))
+    function = adapt(case.callee)
     if case.group == "bench":
         with torch.no_grad():
             function(**arguments)

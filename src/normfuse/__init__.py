@@ -6,6 +6,8 @@ from normfuse.backends import use_backend
 from normfuse.functional import (
     adaptive_layer_norm,
     adaptive_rms_norm,
+    add_adaptive_layer_norm,
+    add_adaptive_rms_norm,
     add_layer_norm,
     add_rms_norm,
     channel_layer_norm,
@@ -20,6 +22,7 @@ from normfuse.functional import (
     rotary_rms_norm,
 )
 from normfuse.modules import GroupNorm, LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
+from normfuse.quantizing import quantized
 
 __version__ = "0.1.0"
 
@@ -32,6 +35,8 @@ __all__ = [
     "accelerate",
     "adaptive_layer_norm",
     "adaptive_rms_norm",
+    "add_adaptive_layer_norm",
+    "add_adaptive_rms_norm",
     "add_layer_norm",
     "add_rms_norm",
     "channel_layer_norm",
@@ -40,6 +45,7 @@ __all__ = [
     "glu",
     "group_norm",
     "layer_norm",
+    "quantized",
     "report",
     "restore",
     "rms_norm",

@@ -16,6 +16,7 @@ from normfuse.ops.glu import Glu
 from normfuse.ops.group import GroupNorm
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
+from normfuse.ops.scaled_add import AddAdaptiveNorm, ScaledAddNorm
 from normfuse.runtime.route import ROUTES
 
 # Each `options` below is its operation's `Options`, as a plain tuple.
@@ -23,6 +24,7 @@ _LAYER, _RMS = True, False  # center
 _plain, _add, _channel, _gated, _adaptive = (
     ROUTES[kind.NAME] for kind in (PlainNorm, AddNorm, ChannelNorm, GatedNorm, AdaptiveNorm)
 )
+_scaled_add, _add_adaptive = (ROUTES[kind.NAME] for kind in (ScaledAddNorm, AddAdaptiveNorm))
 _group, _glu, _rotary, _rotary_norm = (
     ROUTES[kind.NAME] for kind in (GroupNorm, Glu, Rotary, RotaryNorm)
 )
@@ -90,6 +92,7 @@ def add_layer_norm(
     eps: float = 1e-5,
     *,
     input_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
     alpha: float = 1.0,
     dropout_p: float = 0.0,
     return_sum: bool = False,
@@ -103,10 +106,12 @@ def add_layer_norm(
     """LayerNorm over the last dimension of `h = alpha * residual + dropout(input + input_bias)`.
 
     Args:
+        input_scale: Multiplies the result of the dropout, and broadcasts to `h`: [width] is
+            LayerScale, [batch, 1, 1] is stochastic depth, and [batch, 1, width] is DiT's gate.
         dropout_p: Always applied, so pass 0 outside training.
         return_sum: Return `(y, h)`, where `y` is the norm of `h` as returned. Otherwise the result
             is `y` alone and the sum is never rounded.
-        sum_dtype: The dtype of `h`. By default that of `input + residual`.
+        sum_dtype: The dtype of `h`. By default that of `input * input_scale + residual`.
 
     The other keywords are as in `layer_norm`.
     """
@@ -114,6 +119,9 @@ def add_layer_norm(
         _LAYER, eps, alpha, dropout_p, return_sum, sum_dtype,
         weight_offset, round_before_weight, out_dtype, save_output,
     )  # fmt: skip
+    if input_scale is not None:
+        operands = input, residual, input_bias, input_scale, weight, bias
+        return _scaled_add(add_layer_norm, options, *operands, out)
     return _add(add_layer_norm, options, input, residual, input_bias, weight, bias, out)
 
 
@@ -124,6 +132,7 @@ def add_rms_norm(
     eps: float | None = None,
     *,
     input_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
     alpha: float = 1.0,
     dropout_p: float = 0.0,
     return_sum: bool = False,
@@ -142,6 +151,9 @@ def add_rms_norm(
         _RMS, eps, alpha, dropout_p, return_sum, sum_dtype,
         weight_offset, round_before_weight, out_dtype, save_output,
     )  # fmt: skip
+    if input_scale is not None:
+        operands = input, residual, input_bias, input_scale, weight, None
+        return _scaled_add(add_rms_norm, options, *operands, out)
     return _add(add_rms_norm, options, input, residual, input_bias, weight, None, out)
 
 
@@ -225,6 +237,48 @@ def adaptive_rms_norm(
 ) -> Tensor:
     """`adaptive_layer_norm` without subtracting the mean."""
     return _adaptive(adaptive_rms_norm, (_RMS, eps, sigmoid), input, scale, shift)
+
+
+def add_adaptive_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float = 1e-5,
+    *,
+    sigmoid: bool = False,
+    input_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    alpha: float = 1.0,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+    sum_dtype: torch.dtype | None = None,
+) -> Any:
+    """`adaptive_layer_norm` of the sum `h`, which `add_layer_norm` explains with its keywords."""
+    options = (_LAYER, eps, sigmoid, alpha, dropout_p, return_sum, sum_dtype)
+    operands = input, residual, input_bias, input_scale, scale, shift
+    return _add_adaptive(add_adaptive_layer_norm, options, *operands)
+
+
+def add_adaptive_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float | None = None,
+    *,
+    sigmoid: bool = False,
+    input_bias: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    alpha: float = 1.0,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+    sum_dtype: torch.dtype | None = None,
+) -> Any:
+    """`add_adaptive_layer_norm` without subtracting the mean."""
+    options = (_RMS, eps, sigmoid, alpha, dropout_p, return_sum, sum_dtype)
+    operands = input, residual, input_bias, input_scale, scale, shift
+    return _add_adaptive(add_adaptive_rms_norm, options, *operands)
 
 
 def glu(

@@ -76,11 +76,20 @@ def bind(
     Those with the input's shape must have dense rows, evenly spaced in each sample or group.
     """
     launch: Launcher = module(name).bind(operation, direction, names, device)
+    if operation.quantizes and operation.out_dtype.is_floating_point:
+        launch = _with_bytes(names.index("y"), launch)
     if operation.folds:
         launch = _folding(operation, names, launch)
     if name == "cpu" or strict:
         return launch
     return _with_stand_in(launch, reference.bind(operation, direction, names), device)
+
+
+def _with_bytes(place: int, launch: Launcher) -> Launcher:
+    """The kernels make float8's bits themselves, because not every GPU has the type."""
+    return lambda *tensors: launch(
+        *tensors[:place], tensors[place].view(torch.int8), *tensors[place + 1 :]
+    )
 
 
 def _folding(operation: Operation, names: Sequence[str | None], launch: Launcher) -> Launcher:
@@ -92,9 +101,8 @@ def _folding(operation: Operation, names: Sequence[str | None], launch: Launcher
         shape = tuple(tensors[0].shape)
         shapes = {per: operation.folded(per, shape) for per in folded}
         targets = map(shapes.get, kinds)  # type: ignore[arg-type]
-        launch(
-            *[t if to is None else t.reshape(to) for t, to in zip(tensors, targets, strict=True)]
-        )
+        pairs = zip(tensors, targets, strict=True)
+        launch(*[t if to is None or t.shape == to else t.reshape(to) for t, to in pairs])
 
     return fold
 

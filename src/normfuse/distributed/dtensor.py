@@ -26,7 +26,7 @@ def run(
             raise TypeError(
                 f"{function.__name__}: expected {name} to be a DTensor on {mesh}, as others"
             )
-    if operation.obstacle(compiling=False) == BROADCAST_DROPOUT:
+    if operation.obstacle(compiling=False) == BROADCAST_DROPOUT or operation.quantizes:
         return NotImplemented
 
     names = [o.name for o in kind.OPERANDS if o.per == "element" and given[o.name] is not None]

@@ -51,6 +51,8 @@ def _for_layout(caller: str, function: Function, group: Group, layout: shards.La
         bound = _SIGNATURES[function].bind(*args, **kwargs)
         bound.apply_defaults()
         (kind, center), given = _OPERATIONS[function], dict(bound.arguments)
+        if given.pop("input_scale", None) is not None:
+            raise ValueError(f"{caller}: {function.__name__} has an input_scale, expected None")
         operands, out = tuple(given.pop(name, None) for name in kind.names()), given.pop("out")
         if isinstance(given.get("normalized_shape"), list):
             given["normalized_shape"] = tuple(given["normalized_shape"])

@@ -10,11 +10,14 @@ from normfuse.ops.glu import Glu
 from normfuse.ops.group import GroupNorm
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
+from normfuse.ops.scaled_add import AddAdaptiveNorm, ScaledAddNorm
 from normfuse.ops.width_sharded import ShardedAddNorm, ShardedPlainNorm
 
 OPERATIONS: tuple[type[Operation], ...] = (
     PlainNorm,
     AddNorm,
+    ScaledAddNorm,
+    AddAdaptiveNorm,
     ChannelNorm,
     GroupNorm,
     GatedNorm,

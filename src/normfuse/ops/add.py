@@ -46,41 +46,58 @@ class AddNorm(Norm):
 
     @classmethod
     def validate(cls, function: str, given: Named, options: Any, out: Any) -> "AddNorm":
+        return cls(**cls.fields_of(function, given, options, out))
+
+    @classmethod
+    def fields_of(cls, function: str, given: Named, options: Any, out: Any) -> dict[str, Any]:
         dtypes = checks.dtypes_of(cls, function, given, allowed(options.center))
         input, residual = given["input"], given["residual"]
-        shapes = tuple(input.shape), tuple(residual.shape)
-        shape = _broadcast(function, *shapes)
+        shape = cls.shape_of_sum(function, input, residual)
         columns = checks.last_dimension(function, shape)
         checks.parameters(cls, function, given, columns)
-        dtype = torch.promote_types(input.dtype, residual.dtype)
-        if input.ndim == 0 or residual.ndim == 0:  # as in torch, a scalar does not widen a tensor
-            dtype = residual.dtype if input.ndim == 0 else input.dtype
-        fields = cls.shared_fields(function, options, input, dtype)
+        dtype = checks.promoted(cls.dtype_of_branch(given), (residual.dtype, residual.ndim))[0]
+        fields = cls.shared_fields(function, options, given, dtype)
         sum_dtype = checks.dtype(function, "sum_dtype", options.sum_dtype, allowed(options.center))
         checks.out(function, out, input, shape, fields["out_dtype"])
         return_sum = bool(options.return_sum)
-        return cls(
+        return dict(
             dtypes=dtypes,
             columns=columns,
             alpha=checks.number(function, "alpha", options.alpha),
             dropout_p=checks.number(function, "dropout_p", options.dropout_p, low=0.0, high=1.0),
             return_sum=return_sum,
             sum_dtype=sum_dtype or dtype,
-            broadcast=_broadcast_operand(*shapes, shape),
-            saved="y" if options.save_output and out is None else "h" if return_sum else "n",
+            broadcast=_broadcast_operand(tuple(input.shape), tuple(residual.shape), shape),
+            saved="y" if cls.saves_output(options, out) else "h" if return_sum else "n",
             **fields,
         )
 
+    @staticmethod
+    def shape_of_sum(function: str, input: Tensor, residual: Tensor) -> Shape:
+        return _broadcast(function, tuple(input.shape), tuple(residual.shape))
+
+    @classmethod
+    def dtype_of_branch(cls, given: Named) -> tuple[torch.dtype, int]:
+        """With its rank."""
+        return given["input"].dtype, given["input"].ndim
+
     def forward(self, given: Named) -> dict[str, Any]:
         branch = plus(given["input"], given["input_bias"])
-        h = self.alpha * given["residual"] + dropout.apply(branch, self.dropout_p, given["seed"])
+        branch = self.scaled(dropout.apply(branch, self.dropout_p, given["seed"]), given)
+        h = self.alpha * given["residual"] + branch
         return {"h": h, **self.affine(rounded(h, self.sum_dtype) if self.return_sum else h, given)}
+
+    def scaled(self, branch: Tensor, given: Named) -> Tensor:
+        return branch
 
     def backward(self, given: Named) -> dict[str, Tensor]:
         found = self.affine_backward(given)
         dh = found.pop("h")
-        dinput = dropout.apply(dh, self.dropout_p, given["seed"])
-        return {"input": dinput, "input_bias": dinput, "residual": self.alpha * dh, **found}
+        return {**self.branch_backward(dh, given), "residual": self.alpha * dh, **found}
+
+    def branch_backward(self, dh: Tensor, given: Named) -> dict[str, Tensor]:
+        dinput = self.scaled(dropout.apply(dh, self.dropout_p, given["seed"]), given)
+        return {"input": dinput, "input_bias": dinput}
 
     @property
     def saves(self) -> tuple[str, ...]:
@@ -88,7 +105,7 @@ class AddNorm(Norm):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return ("y", "h") if self.return_sum else ("y",)
+        return (*super().outputs, "h") if self.return_sum else super().outputs
 
     @property
     def equal_gradients(self) -> Mapping[str, str]:

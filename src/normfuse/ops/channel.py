@@ -44,7 +44,7 @@ class ChannelNorm(PlainNorm):
             columns=columns,
             dim=dim,
             layout="rows" if cls.channels_last(input, dim) else "channels",
-            **cls.shared_fields(function, options, input, input.dtype),
+            **cls.shared_fields(function, options, given, input.dtype),
         )
 
     @staticmethod

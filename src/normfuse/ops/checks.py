@@ -80,7 +80,8 @@ def spreads(table: Shape, shape: Shape) -> bool:
 def out(function: str, value: object, input: Tensor, shape: Shape, dtype: torch.dtype) -> None:
     if value is None:
         return
-    value = tensor(function, "out", value, input, FLOATS_AND_COMPLEX)
+    allowed = FLOATS_AND_COMPLEX if dtype in FLOATS_AND_COMPLEX else (dtype,)
+    value = tensor(function, "out", value, input, allowed)
     if tuple(value.shape) != shape:
         raise ValueError(f"{function}: out has shape {tuple(value.shape)}, expected {shape}")
     if value.dtype != dtype:
@@ -129,6 +130,19 @@ def number(
 
 def is_integer(value: object) -> bool:
     return isinstance(value, (int, Integral, torch.SymInt))
+
+
+def promoted(a: tuple[torch.dtype, int], b: tuple[torch.dtype, int]) -> tuple[torch.dtype, int]:
+    """The dtype and rank of a sum or product. As in torch, a scalar does not widen a tensor."""
+    if (a[1] == 0) != (b[1] == 0):
+        return a if b[1] == 0 else b
+    return torch.promote_types(a[0], b[0]), max(a[1], b[1])
+
+
+def widened(dtype: torch.dtype, *tensors: Tensor | None) -> torch.dtype:
+    for each in tensors:
+        dtype = dtype if each is None else torch.promote_types(dtype, each.dtype)
+    return dtype
 
 
 def torch_out_dtype(center: bool, dtype: torch.dtype, device: torch.device) -> torch.dtype:

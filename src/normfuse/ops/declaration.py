@@ -8,6 +8,7 @@ gradient as "d" before its tensor's name. A name says what the tensor has one va
     element    it has the input's shape
     column     it has the shape `columns`
     sample     it has the columns of each sample, and broadcasts to the input
+    scalar     it has one float32 for each row, and broadcasts to the input
     table      it has rows of its own width, which broadcast to the input's rows
     row        `stats`, which has a few float32 planes with one value for each row
     group      GroupNorm's `stats`, with one value for each group of each sample
@@ -64,6 +65,7 @@ class Operation:
     #   rows            input [..., width]              parameters [width]
     #   samples         input [samples, rows, width]    parameters [samples, width]
     #   groups          input [rows, groups, width]     parameters [groups, width]
+    #                   (an add norm's are [width], and only its modulations are for each sample)
     #   channels        input [samples, width, rows]    parameters [width]
     #   channels_last   input [samples, rows, width]    parameters [width]
     #   strided         input [..., width], with any strides but the last; results have their order
@@ -166,6 +168,8 @@ class Operation:
         """For an arranged input of this shape, the shape of a tensor."""
         if per == "row":
             return (self.planes * (math.prod(shape) // self.width),)
+        if per == "scalar":
+            return (*shape[: -len(self.columns)], *(1,) * len(self.columns))
         return shape if per == "element" else self.columns
 
     def bind(self, binder: Binder, direction: str, names: Sequence[str | None]) -> Launcher:
@@ -209,15 +213,21 @@ class Operation:
         return self.layout not in ("rows", "strided") or len(self.columns) > 1
 
     @property
+    def quantizes(self) -> bool:
+        return self.out_dtype.itemsize == 1
+
+    @property
     def all_dtypes(self) -> list[torch.dtype]:
-        every = [*self.dtypes, self.out_dtype, self.dtype("h")]
+        """But for a quantised y's, as in the next."""
+        every = [*self.dtypes, None if self.quantizes else self.out_dtype, self.dtype("h")]
         return [dtype for dtype in every if dtype is not None]
 
     @property
     def element_dtypes(self) -> set[torch.dtype]:
         """The types of the tensors that have a value for each element."""
         described = map(self.describe, (*self.names(), *self.results(train=True)))
-        return {dtype for per, dtype in described if dtype and per in ("element", "table")}
+        dtypes = {dtype for per, dtype in described if dtype and per in ("element", "table")}
+        return dtypes - {self.out_dtype} if self.quantizes else dtypes
 
     @property
     def compute_dtype(self) -> torch.dtype:

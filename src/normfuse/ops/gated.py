@@ -9,6 +9,7 @@ from torch import Tensor
 from normfuse.ops import checks, curves
 from normfuse.ops.declaration import Named, Operand, Shape
 from normfuse.ops.norm import Norm
+from normfuse.ops.quantization import Quantized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,10 @@ class GatedNorm(Norm):
         if not whole and (size <= 0 or width % size):
             raise ValueError(f"{function}: group_size is {size}, expected a divisor of {width}")
         groups = 1 if whole or width == 0 else width // int(size)
+        if groups > 1 and isinstance(options.out_dtype, Quantized):
+            raise ValueError(
+                f"{function}: group_size is {size}, expected whole rows for a quantised result"
+            )
         return cls(
             dtypes=dtypes,
             columns=columns,
@@ -56,7 +61,7 @@ class GatedNorm(Norm):
             function=checks.choice(function, "function", options.function, ("silu", "sigmoid")),
             groups=groups,
             layout="rows" if whole else "groups",
-            **cls.shared_fields(function, options, input, input.dtype),
+            **cls.shared_fields(function, options, given, input.dtype),
         )
 
     def forward(self, given: Named) -> dict[str, Any]:

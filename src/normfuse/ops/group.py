@@ -60,7 +60,7 @@ class GroupNorm(Norm):
             groups=int(groups),
             function=checks.activation(function, options.activation) or "identity",
             layout="channels_last" if cls.channels_last(input) else "channels",
-            **cls.shared_fields(function, options, input, input.dtype),
+            **cls.shared_fields(function, options, given, input.dtype),
         )
 
     @staticmethod

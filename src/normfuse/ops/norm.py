@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.ops import checks
+from normfuse.ops import checks, quantization
 from normfuse.ops.declaration import Named, Operation, Shape
 
 _LARGEST_BIAS = {4: 1024, 2: 16}  # in gains, by the bytes of y's type
@@ -48,19 +48,32 @@ class Norm(Operation):
     saved: str = "input"
 
     @staticmethod
-    def shared_fields(function: str, options: Any, like: Tensor, dtype: torch.dtype) -> Named:
+    def shared_fields(function: str, options: Any, given: Named, dtype: torch.dtype) -> Named:
         """The fields that every norm's options give, for a norm of values of this dtype."""
         center, eps = options.center, options.eps
         if eps is None and not center:
             eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-        out_dtype = checks.dtype(function, "out_dtype", options.out_dtype, allowed(center))
+        if isinstance(options.out_dtype, quantization.Quantized):
+            quantization.check(function, given)
+            out_dtype = options.out_dtype.dtype
+        else:
+            out_dtype = checks.dtype(function, "out_dtype", options.out_dtype, allowed(center))
         return {
             "center": center,
             "eps": checks.number(function, "eps", eps, low=0.0),
             "weight_offset": checks.number(function, "weight_offset", options.weight_offset),
             "round_before_weight": bool(options.round_before_weight),
-            "out_dtype": out_dtype or checks.torch_out_dtype(center, dtype, like.device),
+            "out_dtype": out_dtype or checks.torch_out_dtype(center, dtype, given["input"].device),
         }
+
+    @staticmethod
+    def saves_output(options: Any, out: Any) -> bool:
+        quantizes = isinstance(options.out_dtype, quantization.Quantized)
+        return bool(options.save_output) and out is None and not quantizes
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("y", "scales") if self.quantizes else ("y",)
 
     # ---- What is saved
 
@@ -81,6 +94,8 @@ class Norm(Operation):
         return 3 if self.center and self.saved in ("input", "h") else 1
 
     def describe(self, name: str) -> tuple[str, torch.dtype | None]:
+        if name == "scales":
+            return "scalar", torch.float32
         return ("row", torch.float32) if name == "stats" else super().describe(name)
 
     def without_save_output(self) -> Operation:
@@ -150,7 +165,7 @@ class Norm(Operation):
         saved = given[self.saved]
         if self.saved in ("input", "h"):
             return self.normalize(saved, given), None
-        rstd = given["stats"][: math.prod(saved.shape[:-1])].view(*saved.shape[:-1], 1)
+        rstd = self._by_row(given["stats"][: math.prod(saved.shape[:-1])], tuple(saved.shape))
         if self.saved == "n":
             # To autograd, the saved n is (h - constant) * constant. Undoing the factor gives h, up
             # to a shift that the norm ignores and still linked to the inputs.
@@ -160,9 +175,17 @@ class Norm(Operation):
         bias, (least, ratio) = plus(torch.zeros_like(gain), given["bias"]), self.limits
         recoverable = (gain.abs() >= least) & (gain.abs() >= bias.abs() / ratio)
         n, dstats = (saved - torch.where(recoverable, bias, math.nan)) / gain, given.get("dstats")
+        if dstats is None:
+            return Normalized(n, 1 / rstd), None
         # The derivative of rstd by h is -rstd^2 n / width.
-        dh = None if dstats is None else dstats.view(rstd.shape) * rstd * rstd * n / -self.width
-        return Normalized(n, 1 / rstd), dh
+        drstd = self._by_row(dstats, tuple(saved.shape))
+        return Normalized(n, 1 / rstd), drstd * rstd * rstd * n / -self.width
+
+    def _by_row(self, plane: Tensor, shape: Shape) -> Tensor:
+        """One plane of `stats`, out of the kernels' order."""
+        if self.layout == "groups" and (folded := self.folded("element", shape)):
+            plane = plane.view(folded[1], folded[0]).T
+        return plane.reshape(*shape[:-1], 1)
 
 
 def allowed(center: bool) -> tuple[torch.dtype, ...]:

@@ -39,9 +39,9 @@ class PlainNorm(Norm):
         input = given["input"]
         columns = _normalized_shape(function, options.normalized_shape, tuple(input.shape))
         checks.parameters(cls, function, given, columns)
-        fields = cls.shared_fields(function, options, input, input.dtype)
+        fields = cls.shared_fields(function, options, given, input.dtype)
         checks.out(function, out, input, tuple(input.shape), fields["out_dtype"])
-        saved = "y" if options.save_output and out is None else "input"
+        saved = "y" if cls.saves_output(options, out) else "input"
         return cls(dtypes=dtypes, columns=columns, saved=saved, **fields)
 
     def forward(self, given: Named) -> dict[str, Any]:

@@ -125,7 +125,7 @@ class RotaryNorm(Rotary, Norm):
     @classmethod
     def own_fields(cls, function: str, options: Any, input: Tensor) -> dict[str, Any]:
         checks.dtype(function, "out_dtype", options.out_dtype, checks.FLOATS)
-        return dict(cls.shared_fields(function, options, input, input.dtype))
+        return dict(cls.shared_fields(function, options, {"input": input}, input.dtype))
 
     def forward(self, given: Named) -> dict[str, Any]:
         return {"y": self.rotate(self.affine(given["input"], given)["y"], given)}

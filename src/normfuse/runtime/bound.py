@@ -74,8 +74,10 @@ class BoundCall(Call):
     ) -> None:
         super().__init__(operation, backend, strict, Watcher.NOBODY, compiled=False)
         self.device, self._outputs = device, len(operation.outputs)
-        present = [(i, o.per) for i, o in enumerate(operation.OPERANDS) if operation.dtypes[i]]
-        self._elements = [index for index, per in present if per in ("element", "table")]
+        described = enumerate(map(operation.describe, operation.names()))
+        self._elements = [
+            i for i, (per, dtype) in described if dtype and per in ("element", "table")
+        ]
         self._folded, self._strided = operation.folds, operation.layout == "strided"
         self._arranges, self._drops = operation.arranges, operation.dropout_p > 0
         # The CPU's library checks what it is given, but by then a seed is drawn or a shape folded.

@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import backends
-from normfuse.ops import dropout, reference
+from normfuse.ops import dropout, quantization, reference
 from normfuse.ops.declaration import Operands, Operation
 from normfuse.runtime import autograd, schemas, strides
 from normfuse.runtime.private.calls import increment_version
@@ -61,13 +61,13 @@ class Call:
         """Takes the operands, `out` and any seed, and gives what the public function returns."""
         operation = self.operation
         forward, scope = self._forward_source(train=False)
-        if small := self.backend == "cpu" and operation.without_stats():
+        if small := self.backend == "cpu" and not operation.quantizes and operation.without_stats():
             scope["small"] = self._instead(small)
         source = _RUN.format(
             operands=listed(operation.names()),
             prepares=self._prepares(),
             trains=each("{}.requires_grad", filter(operation.dtype, operation.names()), " or "),
-            inspects=self._inspects,
+            inspects=self._inspects or operation.quantizes,
             chosen=f"small if input.numel() <= {_SMALL} else call" if small else "call",
             forward=forward,
             outputs=listed(operation.outputs),
@@ -93,6 +93,8 @@ class Call:
     def for_training(self, operands: Operands, out: Tensor | None) -> tuple["Call", Operands]:
         """A call and operands whose saved tensors will serve backward."""
         call = self
+        if self.operation.quantizes:
+            quantization.check("normfuse", dict(zip(self.operation.names(), operands, strict=True)))
         if self._inspects and not self._y_determines_n(operands):
             call = self._instead(self.operation.without_save_output())
         if out is not None:

@@ -12,6 +12,7 @@ from normfuse.backends import forced, forcing
 from normfuse.ops import OPERATIONS, checks, dropout
 from normfuse.ops.declaration import Operand, Operands, Operation
 from normfuse.ops.group import GroupNorm
+from normfuse.ops.quantization import Quantized
 from normfuse.runtime import bound, operators, selection
 from normfuse.runtime import out as destination
 from normfuse.runtime.call import Call, by_reference, finish, spared
@@ -112,7 +113,7 @@ def _has_failed(
         validate(function, kind, options, operands, out)
         if out is not None:
             destination.check(function.__name__, out, kind.OPERANDS, operands)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise error from None
     return True
 
@@ -178,9 +179,17 @@ def _record(
 ) -> Any:
     """Symbolic tracing knows no dtypes or shapes, so it records the public function."""
     given = kind.Options(*options)._asdict() | dict(zip(kind.names(), operands, strict=True))
-    arguments = {name: given.get(name, out) for name in inspect.signature(function).parameters}
+    given["out"], parameters = out, inspect.signature(function).parameters
+    if _quantizes(kind, options) and "out_dtype" not in parameters:
+        raise TypeError(f"{function.__name__}: fx cannot record its quantised form")
+    arguments = {name: given.get(name) for name in parameters}
     result = proxy.tracer.create_proxy("call_function", function, (), arguments)
-    return (result[0], result[1]) if given.get("return_sum") else result
+    count = 1 + bool(given.get("return_sum")) + _quantizes(kind, options)
+    return tuple(result[index] for index in range(count)) if count > 1 else result
+
+
+def _quantizes(kind: type[Operation], options: Any) -> bool:
+    return isinstance(getattr(kind.Options(*options), "out_dtype", None), Quantized)
 
 
 def _is_ragged(input: object) -> bool:
@@ -192,6 +201,8 @@ def _each_sample(
     function: Function, kind: type[Operation], options: Any, operands: Operands, out: Any
 ) -> Tensor:
     others = [operand.name for operand in kind.OPERANDS[1:] if operand.per != "column"]
+    if _quantizes(kind, options):
+        raise TypeError(f"{function.__name__}: input is a nested tensor, expected a dense one")
     if others or out is not None:
         raise TypeError(
             f"{function.__name__}: {kind.names()[0]} is a strided nested tensor, "

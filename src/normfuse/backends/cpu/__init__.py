@@ -51,6 +51,7 @@ def _kernel(
         "width": operation.width,
         "storage": str(*types) if len(types) == 1 else "mixed",
         "rounding": str(operation.dtype("input") if rounds else torch.float32),
+        "quantization": str(operation.out_dtype) if operation.quantizes else "none",
         "threshold": dropout.threshold(operation.dropout_p),
         "keep_scale": dropout.keep_scale(operation.dropout_p),
         **more,

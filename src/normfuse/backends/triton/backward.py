@@ -2,7 +2,8 @@
 
     g = dy * (weight + weight_offset)
     dh += (g - mean(g) - n * mean(g * n)) * rstd          RMSNorm has no mean(g)
-    dresidual = alpha * dh        dinput = dropout(dh)
+    dresidual = alpha * dh        dinput = input_scale * dropout(dh)
+    dinput_scale = dropout(dh) * (input + input_bias), summed where input_scale is broadcast
     dinput_bias, dweight, dbias = the sums over rows of dinput, dy * n and dy
 
 A gate or scale after the norm multiplies dy first, and a gate before it multiplies dh last. Where y
@@ -23,8 +24,10 @@ from normfuse.backends.triton import tiles
 @tiles.kernel
 def backward(
     dy_ptr, dh_ptr, saved_ptr, gate_ptr, scale_ptr, weight_ptr, bias_ptr, seed_ptr, stats_ptr,
-    means_ptr, dinput_ptr, dresidual_ptr, dgate_ptr, dscale_ptr, partials_ptr,
-    rows: tl.int64, samples: tl.int64, dy_stride, dy_batch_stride, dh_stride,
+    input_ptr, input_bias_ptr, input_scale_ptr, means_ptr,
+    dinput_ptr, dresidual_ptr, dgate_ptr, dscale_ptr, dinput_scale_ptr, partials_ptr,
+    rows: tl.int64, samples: tl.int64, dy_stride, dy_batch_stride, dh_stride, dh_batch_stride,
+    input_stride, input_batch_stride, input_scale_stride,
     saved_stride, saved_batch_stride, gate_stride, gate_batch_stride, scale_stride,
     alpha, weight_offset, threshold, keep_scale,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -32,20 +35,24 @@ def backward(
     SAVED: tl.constexpr, LEAST: tl.constexpr, RATIO: tl.constexpr, FUNCTION: tl.constexpr,
     GATE_FIRST: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr,
     SUMS_DINPUT_BIAS: tl.constexpr, SUMS_DWEIGHT: tl.constexpr, SUMS_DBIAS: tl.constexpr,
-    SUMS_DSCALE: tl.constexpr, SUMS_DSHIFT: tl.constexpr,
+    SUMS_DSCALE: tl.constexpr, SUMS_DSHIFT: tl.constexpr, SUMS_DINPUT_SCALE: tl.constexpr,
+    INPUT_SCALE_PER: tl.constexpr,
 ):  # fmt: skip
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     sample, program, programs = tiles.sample_and_program(samples, LAYOUT)
-    column = tiles.first_column(program % CHUNKS, WIDTH, BLOCK) + tl.arange(0, BLOCK)
+    chunk = program % CHUNKS
+    column = tiles.first_column(chunk, WIDTH, BLOCK) + tl.arange(0, BLOCK)
     program, programs = (program // CHUNKS).to(tl.int64), programs // CHUNKS
     place = tiles.places(column, rows, LAYOUT)
     stats_ptr += sample * rows * PLANES
     if means_ptr is not None:
         means_ptr += sample * rows * 2
-    if weight_ptr is not None and LAYOUT == "groups":
+    if (weight_ptr is not None and gate_ptr is not None) and LAYOUT == "groups":
         weight_ptr += sample * WIDTH
     dinput_bias = tl.zeros((ROWS, BLOCK), tl.float32)
     dweight, dbias, dscale, dshift = dinput_bias, dinput_bias, dinput_bias, dinput_bias
+    dinput_scale = dinput_bias
+    LEARNS: tl.constexpr = SUMS_DINPUT_SCALE or dinput_scale_ptr is not None
 
     for first in tl.range(program * ROWS, rows, programs * ROWS, num_stages=STAGES):
         row = first + tl.arange(0, ROWS)
@@ -72,7 +79,7 @@ def backward(
         if dgate_ptr is not None and not GATE_FIRST:
             tiles.store(dgate_ptr + dense, place, mask, slope * (n * gain))
         if (
-            (dinput_ptr is not None or dresidual_ptr is not None)
+            (dinput_ptr is not None or (dresidual_ptr is not None or LEARNS))
             or (SUMS_DINPUT_BIAS or (dgate_ptr is not None and GATE_FIRST))
         ):  # fmt: skip
             g = grad * gain
@@ -84,7 +91,7 @@ def backward(
                 mean_g, mean_gn = _means(g, g * n, WIDTH, CENTER)
             dh = tl.fma(n, -mean_gn[:, None], g - mean_g[:, None]) * moments[0][:, None]
             if dh_ptr is not None:
-                start = tiles.starts(dense, row, sample, dh_stride, None, UNIT)
+                start = tiles.starts(dense, row, sample, dh_stride, dh_batch_stride, UNIT)
                 dh += tiles.load(dh_ptr + start, place, mask)
             if dresidual_ptr is not None:
                 tiles.store(dresidual_ptr + dense, place, mask, alpha * dh)
@@ -92,8 +99,26 @@ def backward(
                 if dgate_ptr is not None:
                     tiles.store(dgate_ptr + dense, place, mask, slope * dh)
                 dh *= factor
+            number = tiles.numbers(row, sample, rows, samples, LAYOUT)
             if seed_ptr is not None:
-                dh *= tiles.dropout_factors(seed_ptr, row, column, threshold, keep_scale)
+                dh *= tiles.dropout_factors(seed_ptr, number, column, threshold, keep_scale)
+            if LEARNS:
+                start = tiles.starts(dense, row, sample, input_stride, input_batch_stride, UNIT)
+                branch = tiles.load(input_ptr + start, place, mask)
+                if input_bias_ptr is not None:
+                    branch += tiles.load_parameter(input_bias_ptr, column, WIDTH)
+                if SUMS_DINPUT_SCALE:
+                    dinput_scale = tl.fma(dh, branch, dinput_scale)
+                elif INPUT_SCALE_PER == "element":
+                    tiles.store(dinput_scale_ptr + dense, place, mask, dh * branch)
+                else:  # each chunk of a row has its own
+                    dot = tiles.row_sum(dh * branch)
+                    tl.store(dinput_scale_ptr + number * CHUNKS + chunk, dot, live)
+            if input_scale_ptr is not None:
+                at = input_scale_ptr + tiles.input_scale_starts(
+                    number, sample, input_scale_stride, UNIT, WIDTH, INPUT_SCALE_PER
+                )
+                dh *= tiles.load_input_scale(at, column, live, WIDTH, INPUT_SCALE_PER)
             if dinput_ptr is not None:
                 tiles.store(dinput_ptr + dense, place, mask, dh)
             if SUMS_DINPUT_BIAS:
@@ -104,6 +129,9 @@ def backward(
     each = samples * programs
     if SUMS_DINPUT_BIAS:
         tiles.store_partial(partials_ptr, program, column, dinput_bias, WIDTH)
+        program += each
+    if SUMS_DINPUT_SCALE:
+        tiles.store_partial(partials_ptr, program, column, dinput_scale, WIDTH)
         program += each
     if SUMS_DWEIGHT:
         tiles.store_partial(partials_ptr, program, column, dweight, WIDTH)
@@ -130,7 +158,7 @@ def row_means(
     sample, program, programs = tiles.sample_and_program(samples, LAYOUT)
     stats_ptr += sample * rows * PLANES
     means = stats_ptr + 3 * rows if means_ptr is None else means_ptr + sample * rows * 2
-    if weight_ptr is not None and LAYOUT == "groups":
+    if (weight_ptr is not None and gate_ptr is not None) and LAYOUT == "groups":
         weight_ptr += sample * WIDTH
     # Backwards, so that the rows which `backward` reads first are still cached.
     row = (programs - 1 - program).to(tl.int64) * ROWS + tl.arange(0, ROWS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from normfuse.backends.triton.launcher import Launcher, TooLargeError
 from normfuse.backends.triton.tuning import Tile
 from normfuse.ops import dropout
 from normfuse.ops.declaration import Operation
+from normfuse.ops.gated import GatedNorm
 from normfuse.ops.group import GroupNorm
 from normfuse.ops.norm import Norm
 from normfuse.ops.rotary import Rotary
@@ -27,7 +29,13 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 # Of a sample, and of a row.
 _AXES = {"samples": (0, 1), "groups": (1, 0), "channels": (0, 2), "channels_last": (0, 1)}
 # For the options of a kernel that an operation does not have.
-_DEFAULTS = {"alpha": 1.0, "function": "identity", "gate_first": False, "phase": "whole"}
+_DEFAULTS = {
+    "alpha": 1.0,
+    "function": "identity",
+    "gate_first": False,
+    "phase": "whole",
+    "input_scale_per": "none",
+}
 
 
 def bind(operation: Operation, direction: str, names: Names, gpu: Gpu, device: Any) -> Launch:
@@ -65,11 +73,14 @@ def _forward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor
 
 def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
     sums, settings = _Sums(operation, names, gpu), _settings(operation)
-    for name in ("dinput_bias", "dweight", "dbias", "dscale", "dshift"):
+    for name in ("dinput_bias", "dinput_scale", "dweight", "dbias", "dscale", "dshift"):
         settings[f"sums_{name}"] = name in sums.names
     names = ["saved" if n == operation.saved else None if n in sums.names else n for n in names]
     chunks, phase = _ceil_div(operation.width, tile.block), settings["phase"]
-    needs_dh = settings["sums_dinput_bias"] or {"dinput", "dresidual", "dgate"}.intersection(names)
+    of_dh = {"dinput", "dresidual", "dgate", "dinput_bias", "dinput_scale"}
+    needs_dh = of_dh.intersection([*names, *sums.names])
+    scalar = "dinput_scale" in names and settings["input_scale_per"] == "scalar"
+    dots = names.index("dinput_scale") if scalar and chunks > 1 else None
     has_means = bool(phase == "whole" and chunks > 1 and needs_dh)
     names += ["means" if has_means else None, "partials" if sums.names else None]
     row_means = Launcher(backward.row_means, names, settings, tuning.means_tile(operation), gpu)
@@ -93,15 +104,17 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
         programs = programs_for(_ceil_div(rows, tile.rows), samples)
         means = floats.new_empty(samples * 2 * rows) if has_means else None
         partials = sums.partials(floats, samples * programs)
-        everything = (*tensors, means, partials)
+        everything = [*tensors, means, partials]
+        if dots is not None:
+            everything[dots] = floats.new_empty(samples * rows, chunks)
         if has_means or phase == "measure":
             row_means(
                 (_ceil_div(rows, row_means.tile.rows) * samples, 1), everything, rows, samples
             )
         if phase != "measure":
             kernel((programs * chunks * samples, 1), everything, rows, samples)
-        if operation.layout == "channels":  # its samples have the same parameters
-            return sums.finish(partials, tensors, samples * programs, 1)
+        if dots is not None:
+            torch.sum(everything[dots], 1, out=tensors[dots].view(-1))
         return sums.finish(partials, tensors, programs, samples)
 
     return launch
@@ -231,22 +244,36 @@ class _Sums:
     """The gradients that are sums over rows. Programs write partials, and one launch adds those."""
 
     def __init__(self, operation: Operation, names: Names, gpu: Gpu) -> None:
-        summed = ["d" + operand.name for operand in operation.OPERANDS if operand.per != "element"]
-        self.names = [name for name in summed if name in names]
+        kinds = {"d" + name: operation.describe(name)[0] for name in operation.names()}
+        self.names = [n for n, per in kinds.items() if n in names and per in ("column", "sample")]
         self._places, self._width = [names.index(name) for name in self.names], operation.width
-        taken = ("partials", "first", "second", "third")[: 1 + len(self.names)]
         tile = tuning.finish_tile(operation, gpu)
         settings = {"layout": "rows", "width": operation.width}
-        self._finish = Launcher(backward.finish, taken, settings, tile, gpu)
         self._chunks = _ceil_div(operation.width, tile.block)
+
+        # A launch takes up to three sums, which the samples all share or all have for themselves.
+        # A gated norm's samples are its groups, which have their own columns.
+        shared = [kinds[n] == "column" and not isinstance(operation, GatedNorm) for n in self.names]
+        self._launches: list[tuple[Launcher, int, list[int], bool]] = []
+        first = 0
+        while first < len(shared):
+            count = len(list(itertools.takewhile(shared[first].__eq__, shared[first : first + 3])))
+            taken = ("partials", "first", "second", "third")[: 1 + count]
+            finish = Launcher(backward.finish, taken, settings, tile, gpu)
+            self._launches.append(
+                (finish, first, self._places[first : first + count], shared[first])
+            )
+            first += count
 
     def partials(self, floats: Tensor, programs: int) -> Tensor | None:
         return floats.new_empty(len(self.names) * programs * self._width) if self.names else None
 
     def finish(self, partials: Any, tensors: Sequence[Any], programs: int, samples: int) -> None:
-        if partials is not None:
-            sums = [tensors[index] for index in self._places]
-            self._finish((self._chunks * samples, len(sums)), (partials, *sums), programs, samples)
+        for finish, first, places, shared in self._launches:
+            own = partials[first * samples * programs * self._width :] if first else partials
+            rows, count = (samples * programs, 1) if shared else (programs, samples)
+            sums = [tensors[index] for index in places]
+            finish((self._chunks * count, len(sums)), (own, *sums), rows, count)
 
     def zero(self, tensors: Sequence[Any]) -> None:
         for index in self._places:
@@ -260,6 +287,7 @@ def _settings(operation: Operation) -> dict[str, Any]:
     settings["width"], settings["planes"] = operation.width, operation.planes
     settings["threshold"] = dropout.threshold(operation.dropout_p)
     settings["keep_scale"] = dropout.keep_scale(operation.dropout_p)
+    settings["quantization"] = str(operation.out_dtype) if operation.quantizes else "none"
     if isinstance(operation, Norm):
         rounding = operation.dtype("input") if operation.round_before_weight else None
         settings["rounding"] = _TYPES[rounding or torch.float32]

@@ -87,6 +87,41 @@ def load_modulation(pointer, column, mask, WIDTH: tl.constexpr, LAYOUT: tl.const
 
 
 @triton.jit
+def numbers(row, sample, rows, samples, LAYOUT: tl.constexpr):
+    """Rows' places among all of a call's rows, whatever their sample."""
+    return dense_starts(row, sample, rows, samples, 1, LAYOUT)
+
+
+@triton.jit
+def input_scale_starts(
+    number, sample, stride, UNIT: tl.constexpr, WIDTH: tl.constexpr, PER: tl.constexpr
+):
+    """Where each row's input_scale begins."""
+    start = 0
+    if PER == "scalar":
+        start = number
+    elif PER == "sample":
+        start = starts(sample * WIDTH, sample, sample, stride, None, UNIT)
+    elif PER == "element":
+        start = starts(number * WIDTH, number, sample, stride, None, UNIT)
+    return start
+
+
+@triton.jit
+def load_input_scale(pointer, column, live, WIDTH: tl.constexpr, PER: tl.constexpr):
+    if PER == "scalar":
+        # Zeros past the last column stay zeros, even if it is not finite.
+        values = tl.where(
+            (column < WIDTH)[None, :], tl.load(pointer, live, other=0.0)[:, None], 0.0
+        )
+    elif PER == "element":
+        values = load(pointer, column, inside(live, column, WIDTH))
+    else:
+        values = load_parameter(pointer, column, WIDTH)
+    return values
+
+
+@triton.jit
 def places(column, rows, LAYOUT: tl.constexpr):
     """How far columns lie from their row's start."""
     return column * rows if LAYOUT == "channels" else column

@@ -147,7 +147,7 @@ def longest_chain(operation: Operation) -> int:
 
 
 def _has_factor(norm: Norm) -> bool:
-    return bool(norm.dtype("gate") or norm.dtype("scale"))
+    return bool(norm.dtype("gate") or norm.dtype("scale") or norm.dtype("input_scale"))
 
 
 def _aligned(operation: Operation) -> bool:

@@ -29,6 +29,8 @@ OPERANDS = {
     "rotary_layer_norm": ("input", "cos", "sin", "weight", "bias"),
     "rotary_rms_norm": ("input", "cos", "sin", "weight"),
     "group_norm": ("input", "weight", "bias"),
+    "add_adaptive_layer_norm": ("input", "residual", "input_bias", "scale", "shift"),
+    "add_adaptive_rms_norm": ("input", "residual", "input_bias", "scale", "shift"),
 }
 
 # Each gives a tensor's values other strides or another address.
@@ -64,6 +66,19 @@ class Case:
     mean: float = 0.5
     spread: float = 1.0
     constant_gradient: float | None = None
+    scale_shape: tuple[int, ...] | None = None  # of scale and shift, beside a residual
+    input_scale_shape: tuple[int, ...] | None = None  # an add norm then has that operand
+    quantized: torch.dtype | None = None  # no operand then requires a gradient
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        more = () if self.input_scale_shape is None else ("input_scale",)
+        return tuple(name for name in (*OPERANDS[self.function], *more) if name not in self.without)
+
+    @property
+    def callee(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(normfuse, self.function)
+        return normfuse.quantized(function, self.quantized) if self.quantized else function
 
     def __str__(self) -> str:
         plain = Case(self.group, self.function, self.shape, self.dtype)
@@ -91,19 +106,19 @@ class Case:
             "weight": (normalized, 1.0, 0.1 if self.options.get("save_output") else 0.3),
             "bias": (normalized, 0.0, 0.5),
             "gate": (self.shape, 0.0, 2.0),
-            "scale": (residual_shape, 0.0, 1.0),
-            "shift": (residual_shape, 0.0, 0.5),
+            "scale": (self.scale_shape or residual_shape, 0.0, 1.0),
+            "shift": (self.scale_shape or residual_shape, 0.0, 0.5),
+            "input_scale": (self.input_scale_shape or (), 0.5, 1.0),
             "up": (self.shape, self.mean, self.spread),
             **dict.fromkeys(TABLES, (residual_shape, 0.0, 0.7)),
         }
         arguments = dict(self.options)
-        for name in OPERANDS[self.function]:
-            if name not in self.without:
-                shape, mean, spread = recipes[name]
-                tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
-                arguments[name] = tensor.requires_grad_(name not in self.frozen)
+        for name in self.operands:
+            shape, mean, spread = recipes[name]
+            tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
+            arguments[name] = tensor.requires_grad_(name not in self.frozen and not self.quantized)
         natural = arguments[OPERANDS[self.function][0]].dtype
-        for name in {"residual", "scale", "shift", "up", *TABLES} & arguments.keys():
+        for name in {"residual", "scale", "shift", "up", "input_scale", *TABLES} & arguments.keys():
             natural = torch.promote_types(natural, arguments[name].dtype)
         if self.function == "group_norm":
             arguments.setdefault("num_groups", 2)
@@ -115,7 +130,11 @@ class Case:
             shape = tuple(torch.broadcast_shapes(shape, residual_shape))
         grads: list[Tensor | None] = [None, None]
         for index, (output, option) in enumerate((("y", "out_dtype"), ("h", "sum_dtype"))):
-            if output in self.loss and (output == "y" or self.options.get("return_sum")):
+            if (
+                output in self.loss
+                and not self.quantized
+                and (output == "y" or self.options.get("return_sum"))
+            ):
                 dtype = self.options.get(option, natural)
                 if self.constant_gradient is None:
                     grads[index] = random(shape, dtype, 0.0, 1.0)
@@ -125,7 +144,7 @@ class Case:
 
     def run(self, device: torch.device) -> dict[str, float]:
         """Each result's error as a share of the allowed error."""
-        return excesses(getattr(normfuse, self.function), *self.build(device))
+        return excesses(self.callee, *self.build(device))
 
 
 def _table() -> Iterator[Case]:
@@ -358,4 +377,86 @@ def _groups() -> Iterator[Case]:
         yield grouped((2, 12, 50), 3, without=() if name == "input" else (name,), frozen=(name,))
 
 
-CASES = (*_table(), *_variants(), *_layers(), *_groups())
+def _scaled() -> Iterator[Case]:
+    def scaled(function: str, of_input_scale: Any, *others: Any, **more: Any) -> Case:
+        group = "add_adaptive" if "adaptive" in function else "input_scale"
+        shape = more.pop("shape", (3, 9, 200))
+        return Case(group, function, shape, *others, input_scale_shape=of_input_scale, **more)
+
+    pre_norm, drops = {"return_sum": True}, {"dropout_p": 0.3, "alpha": 1.7}
+    column, sample, each, shared = (200,), (3, 1, 200), (3, 9, 200), (9, 200)
+    for index, shape in enumerate((column, sample, (3, 9, 1), each, shared, (3, 1, 1))):
+        dtype, other = KERNEL_DTYPES[index % 3], KERNEL_DTYPES[(index + 1) % 3]
+        yield scaled("add_layer_norm", shape, dtype, drops)
+        yield scaled("add_rms_norm", shape, other, pre_norm, without=("input_bias",))
+        yield scaled("add_layer_norm", shape, f32, without=("input_bias",), frozen=("input_scale",))
+    yield scaled("add_layer_norm", ())
+    yield scaled("add_layer_norm", (1, 1, 200), bf16, pre_norm, {"input_scale": f32})
+    yield scaled("add_layer_norm", sample, f32, {"save_output": True, **drops})
+    yield scaled("add_rms_norm", shared, f32, {"save_output": True})
+    yield scaled("add_rms_norm", column, bf16, {"weight_offset": 1.0, "round_before_weight": True})
+    yield scaled("add_layer_norm", sample, f32, pre_norm, without=("weight", "bias"), mean=1e3)
+    yield scaled("add_layer_norm", sample, residual_shape=(9, 200))
+    yield scaled("add_rms_norm", (2, 1, 1, 200), residual_shape=(2, 3, 9, 200))
+    yield scaled("add_layer_norm", (2, 1, 20000), shape=(2, 2, 20000))
+    yield scaled("add_rms_norm", (3, 1), f32, pre_norm, shape=(3, 20000))
+    yield scaled("add_layer_norm", (2, 1, 24), shape=(2, 700, 24), constant_gradient=0.1)
+    yield scaled("add_layer_norm", (2, 1, 96), shape=(2, 0, 96))
+    yield scaled("add_layer_norm", (0, 1, 96), shape=(0, 2, 96))
+    for shape in (sample, (3, 9, 1)):
+        yield scaled("add_layer_norm", shape, frozen=OPERANDS["add_layer_norm"])
+    for loss in ("y", "h"):
+        yield scaled("add_layer_norm", sample, f32, pre_norm, loss=loss)
+
+    layer, rms = "add_adaptive_layer_norm", "add_adaptive_rms_norm"
+    dit: dict[str, Any] = {"scale_shape": sample, "without": ("input_bias",), "layout": "sliced"}
+    for dtype in KERNEL_DTYPES:
+        yield scaled(layer, sample, dtype, pre_norm, **dit)
+        yield scaled(rms, None, dtype, {"sigmoid": True}, scale_shape=sample)
+        yield scaled(layer, each, dtype, {"sigmoid": True, **pre_norm, **drops})
+    yield scaled(layer, sample, bf16, pre_norm, {"residual": f32}, **dit)  # under autocast
+    yield scaled(layer, sample, f32, {**pre_norm, "sum_dtype": bf16}, **dit)
+    yield scaled(layer, sample, f32, pre_norm, loss="h", **dit)
+    for of_input_scale, of_scale in (
+        (column, sample), ((3, 1, 1), shared), (shared, shared), (sample, each), (sample, shared),
+        (None, each), (None, column), ((3, 9, 1), each),
+    ):  # fmt: skip
+        yield scaled(layer, of_input_scale, f32, drops, scale_shape=of_scale)
+    yield scaled(
+        rms, None, f32, {"shift": None}, scale_shape=sample, without=("input_bias", "shift")
+    )
+    yield scaled(rms, None, f32, pre_norm, without=("input_bias",))
+    yield scaled(layer, (2, 1, 20000), shape=(2, 2, 20000), scale_shape=(2, 1, 20000))
+    yield scaled(layer, (2, 1, 96), shape=(2, 0, 96), scale_shape=(2, 1, 96))
+    for layout in ("padded", "stepped", "transposed", "misaligned", "heads"):
+        yield scaled(layer, sample, bf16, pre_norm, scale_shape=sample, layout=layout)
+
+
+def _quantized() -> Iterator[Case]:
+    pre_norm, float_parameters = {"return_sum": True}, {"weight": f32, "bias": f32}
+    for to in (torch.int8, torch.float8_e4m3fn):
+
+        def quantized(*arguments: Any, to: torch.dtype = to, **more: Any) -> Case:
+            return Case("quantized", *arguments, quantized=to, **more)
+
+        for dtype in KERNEL_DTYPES:
+            yield quantized("rms_norm", (3, 13, 128), dtype)
+            yield quantized("add_layer_norm", (9, 833), dtype, pre_norm)
+        yield quantized("layer_norm", (70, 16), bf16, {}, float_parameters)
+        yield quantized("layer_norm", (2, 40001), mean=1e4)
+        yield quantized("layer_norm", (4, 3, 5, 7), dims=2, layout="transposed")
+        yield quantized("rms_norm", (2, 0, 96))
+        yield quantized("rms_norm", (9, 200), f32, {"eps": 1.0}, mean=0, spread=1e-30)
+        yield quantized("rms_norm", (9, 200), bf16, {"weight_offset": 1.0}, layout="sliced")
+        yield quantized("add_rms_norm", (9, 200), bf16, {"dropout_p": 0.2}, without=("weight",))
+        yield quantized("add_rms_norm", (3, 9, 200), f16, pre_norm, input_scale_shape=(9, 200))
+        yield quantized("gated_rms_norm", (9, 200), bf16, {"gate_first": to == torch.int8})
+        yield quantized("adaptive_layer_norm", (3, 9, 200), residual_shape=(3, 1, 200))
+        yield quantized("adaptive_rms_norm", (3, 9, 200), bf16, {"sigmoid": True})
+        yield quantized(
+            "add_adaptive_layer_norm", (3, 9, 200), bf16, pre_norm,
+            scale_shape=(3, 1, 200), input_scale_shape=(3, 1, 200),
+        )  # fmt: skip
+
+
+CASES = (*_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized())

@@ -15,6 +15,7 @@ from normfuse.ops import dropout
 FLOAT32_ERROR = 1e-6
 OUTPUT_ROUNDINGS = 1.25
 GRADIENT_ROUNDINGS = 2.0
+QUANTIZED_ROUNDINGS = 1.01
 _FEW_ELEMENTS = 128
 
 
@@ -24,7 +25,7 @@ def excesses(
     """Call one of the public functions; give each result's error as a share of what is allowed.
 
     `grads` are the incoming gradients of y and h. The keys are "y", "h", and the names of the
-    arguments that require a gradient.
+    arguments that require a gradient. A quantised y has "scales" too.
     """
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     first = tensors.get("input", tensors.get("gate"))
@@ -34,6 +35,9 @@ def excesses(
         seed = dropout.draw_seed(device)
     result = function(**arguments)
     outputs = result if isinstance(result, tuple) else (result,)
+    quantized = outputs[:2] if outputs[0].itemsize == 1 else None
+    if quantized:
+        outputs = outputs[1:]  # the scales hold y's place
 
     wide = {
         name: t.detach().double().requires_grad_(t.requires_grad) for name, t in tensors.items()
@@ -56,6 +60,9 @@ def excesses(
         name: excess(got, want, coarsest, OUTPUT_ROUNDINGS, rounds)
         for name, got, want in zip("yh", outputs, exact, strict=False)
     }
+
+    if quantized:
+        shares |= _quantized_excesses(*quantized, exact[0])
 
     names = [name for name, tensor in tensors.items() if tensor.requires_grad]
     if names and grads:
@@ -87,6 +94,24 @@ def excess(
     return error / allowed if allowed > 0 and math.isfinite(error) else math.inf
 
 
+def _quantized_excesses(q: Tensor, scales: Tensor, y: Tensor) -> dict[str, float]:
+    """The scales are as accurate as a float32 result, and q is as near as its type can be."""
+    limit = 448 if q.is_floating_point() else 127
+    if q.shape != y.shape or scales.ndim != y.ndim:
+        return {"y": math.inf}
+    row = [dim for dim in range(y.ndim) if scales.shape[dim] == 1]
+    exact_scales = y.abs().amax(row, keepdim=True) / limit
+    nearest = (
+        (y / exact_scales).to(q.dtype) if q.is_floating_point() else (y / exact_scales).round()
+    )
+    error, least = _norm(q.double() * scales - y), _norm(nearest.double() * exact_scales - y)
+    allowed = QUANTIZED_ROUNDINGS * least + FLOAT32_ERROR * _norm(y)
+    return {
+        "y": 0.0 if error == 0 else error / allowed if math.isfinite(error) else math.inf,
+        "scales": excess(scales, exact_scales, torch.float32, OUTPUT_ROUNDINGS),
+    }
+
+
 def _formula(
     center: bool,
     given: Mapping[str, Any],
@@ -104,6 +129,7 @@ def _formula(
         h, gate = h * gate, 1.0
     if given.get("dropout_p"):
         h = h * dropout.factors(seed, h.shape, given["dropout_p"], torch.float64)
+    h = h * given.get("input_scale", 1.0)
     exact_sum = h = given.get("alpha", 1.0) * given.get("residual", 0.0) + h
     if returned_sum:
         h = h + (returned_sum[0] - h).detach()

@@ -1,0 +1,39 @@
+// The add norms that have an input_scale or a scale. The build compiles this file once for each
+// instruction set.
+#include "backward.h"
+#include "forward.h"
+#include "layer_kernels.h"
+
+namespace normfuse::NORMFUSE_ISA {
+namespace {
+
+// These wait for memory, so RMSNorm is LayerNorm's code with means of zero.
+template <template <class, class, bool, Source> class Kernel, Type storage, class Call>
+auto variant(const Call& call) {
+  using S = Storage<storage>;
+  return call.scale.data ? Kernel<S, AnyWidth, true, Source::scaled_factor_after>::run
+                         : Kernel<S, AnyWidth, true, Source::scaled>::run;
+}
+
+}  // namespace
+
+template <Type storage>
+void scaled_forward(const Forward& call, Index begin, Index end, Index tile, float* scratch) {
+  variant<ForwardKernel, storage>(call)(call, begin, end, tile, scratch);
+}
+
+template <Type storage>
+void scaled_backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,
+                     float* partials) {
+  variant<BackwardKernel, storage>(call)(call, begin, end, tile, scratch, partials);
+}
+
+#define NORMFUSE_INSTANTIATE(storage)                                                 \
+  template void scaled_forward<storage>(const Forward&, Index, Index, Index, float*); \
+  template void scaled_backward<storage>(const Backward&, Index, Index, Index, float*, float*);
+NORMFUSE_INSTANTIATE(Type::float32)
+NORMFUSE_INSTANTIATE(Type::bfloat16)
+NORMFUSE_INSTANTIATE(Type::float16)
+NORMFUSE_INSTANTIATE(Type::mixed)
+
+}  // namespace normfuse::NORMFUSE_ISA
