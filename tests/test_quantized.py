@@ -82,9 +82,10 @@ def test_out(target, to):
 
 @pytest.mark.parametrize("to", [INT8, pytest.param(FLOAT8, marks=pytest.mark.slow)], ids=str)
 def test_whoever_watches(native, to):
-    norm, adaptive = quantized(add_rms_norm, to), quantized(normfuse.adaptive_layer_norm, to)
+    norm = quantized(add_rms_norm, to)
 
     def call(x):
+        adaptive = quantized(normfuse.adaptive_layer_norm, to)
         return *norm(x, x.sin(), return_sum=True), *adaptive(x, x[:, :1], None)
 
     x = native.randn(2, 3, 16)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ BROADCAST_DROPOUT = "input is broadcast after its dropout"
 @dataclass(frozen=True, kw_only=True)
 class AddNorm(Norm):
     NAME = "add_norm"
-    OPERANDS = (
+    OPERANDS: ClassVar[tuple[Operand, ...]] = (
         Operand("input"),
         Operand("residual", broadcasts=True),
         Operand("input_bias", "column", optional=True),
@@ -105,7 +105,8 @@ class AddNorm(Norm):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return (*super().outputs, "h") if self.return_sum else super().outputs
+        own = ("y", "scales") if self.quantizes else ("y",)  # dynamo cannot ask `super` for it
+        return (*own, "h") if self.return_sum else own
 
     @property
     def equal_gradients(self) -> Mapping[str, str]:

@@ -104,7 +104,7 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
         programs = programs_for(_ceil_div(rows, tile.rows), samples)
         means = floats.new_empty(samples * 2 * rows) if has_means else None
         partials = sums.partials(floats, samples * programs)
-        everything = [*tensors, means, partials]
+        everything: list[Any] = [*tensors, means, partials]
         if dots is not None:
             everything[dots] = floats.new_empty(samples * rows, chunks)
         if has_means or phase == "measure":

@@ -1,7 +1,7 @@
 """The table of accuracy cases."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -118,7 +118,9 @@ class Case:
             tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
             arguments[name] = tensor.requires_grad_(name not in self.frozen and not self.quantized)
         natural = arguments[OPERANDS[self.function][0]].dtype
-        for name in {"residual", "scale", "shift", "up", "input_scale", *TABLES} & arguments.keys():
+        for name in {"residual", "scale", "shift", "up", "input_scale", *TABLES} & set(
+            self.operands
+        ):
             natural = torch.promote_types(natural, arguments[name].dtype)
         if self.function == "group_norm":
             arguments.setdefault("num_groups", 2)
@@ -381,7 +383,8 @@ def _scaled() -> Iterator[Case]:
     def scaled(function: str, of_input_scale: Any, *others: Any, **more: Any) -> Case:
         group = "add_adaptive" if "adaptive" in function else "input_scale"
         shape = more.pop("shape", (3, 9, 200))
-        return Case(group, function, shape, *others, input_scale_shape=of_input_scale, **more)
+        more["input_scale_shape"] = of_input_scale
+        return Case(group, function, shape, *others, **more)
 
     pre_norm, drops = {"return_sum": True}, {"dropout_p": 0.3, "alpha": 1.7}
     column, sample, each, shared = (200,), (3, 1, 200), (3, 9, 200), (9, 200)
@@ -437,7 +440,7 @@ def _quantized() -> Iterator[Case]:
     for to in (torch.int8, torch.float8_e4m3fn):
 
         def quantized(*arguments: Any, to: torch.dtype = to, **more: Any) -> Case:
-            return Case("quantized", *arguments, quantized=to, **more)
+            return replace(Case("quantized", *arguments, **more), quantized=to)
 
         for dtype in KERNEL_DTYPES:
             yield quantized("rms_norm", (3, 13, 128), dtype)

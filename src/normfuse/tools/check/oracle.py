@@ -62,7 +62,7 @@ def excesses(
     }
 
     if quantized:
-        shares |= _quantized_excesses(*quantized, exact[0])
+        shares |= _quantized_excesses(quantized[0], quantized[1], exact[0])
 
     names = [name for name, tensor in tensors.items() if tensor.requires_grad]
     if names and grads:
