@@ -28,11 +28,14 @@ def assert_accurate(case, target):
     torch.manual_seed(0)
     shares = case.run(target.device)
     assert max(shares.values()) <= 1, shares
-    wanted = set(OPERANDS[case.function]) - set(case.without) - set(case.frozen)
+    wanted = set() if case.quantized else set(case.operands) - set(case.frozen)
     assert wanted <= shares.keys()
     if target.backend != "reference":
         if "glu" in case.function or "rotary" in case.function:
             assert target.calls == {case.function.split("_")[0]: 1 + bool(wanted)}
+            return
+        if case.function == "group_norm":
+            assert target.calls == {"group_norm": 1 + bool(wanted)}
             return
         assert target.calls["forward"] == 1
         passed_on = wanted == {"shift"} and not target.calls["backward"]  # it may be dy itself
@@ -131,7 +134,7 @@ def random_variants(draw):
 
 @st.composite
 def random_layers(draw):
-    function = draw(st.sampled_from(list(OPERANDS)[9:]))
+    function = draw(st.sampled_from(list(OPERANDS)[9:13]))
     names, dtypes = st.sampled_from(OPERANDS[function]), st.sampled_from(KERNEL_DTYPES)
     leading, width = draw(st.lists(st.integers(1, 7), max_size=3)), draw(st.integers(8, 200))
     options, table = {"function": draw(st.sampled_from(FUNCTIONS))}, None
@@ -153,7 +156,59 @@ def random_layers(draw):
     )
 
 
-@pytest.mark.parametrize("cases", [random_cases, random_variants, random_layers])
+@st.composite
+def random_groups(draw):
+    names, dtypes = st.sampled_from(OPERANDS["group_norm"]), st.sampled_from(KERNEL_DTYPES)
+    positions = draw(st.lists(st.integers(1, 14), max_size=3))
+    groups, size = draw(st.integers(1, 4)), draw(st.integers(-(-8 // math.prod(positions)), 20))
+    return Case(
+        "random",
+        "group_norm",
+        (draw(st.integers(1, 3)), groups * size, *positions),
+        draw(dtypes),
+        {"num_groups": groups, "activation": draw(st.sampled_from([None, "silu"]))},
+        draw(st.dictionaries(names, dtypes, max_size=1)),
+        without=tuple(draw(st.sets(st.sampled_from(["weight", "bias"])))),
+        frozen=tuple(draw(st.sets(names))),
+        layout=draw(st.sampled_from([*LAYOUTS, *["channels_last"] * 4])),
+        mean=draw(st.sampled_from([0.0, 1.0, -5.0])),
+    )
+
+
+@st.composite
+def random_scaled(draw):
+    function = draw(st.sampled_from([name for name in OPERANDS if name.startswith("add_")]))
+    names = st.sampled_from([*OPERANDS[function], "input_scale"])
+    dtypes = st.sampled_from(KERNEL_DTYPES)
+    leading = draw(st.lists(st.integers(1, 7), min_size=1, max_size=3))
+    width = draw(st.integers(32, 200))
+
+    def pattern(last):
+        return (*(draw(st.sampled_from([1, size])) for size in leading), last)
+
+    optional = {"alpha": st.just(0.3), "dropout_p": st.just(0.2), "return_sum": st.just(True)}
+    frozen, of_input_scale = draw(st.sets(names)), pattern(draw(st.sampled_from([width, width, 1])))
+    if math.prod(of_input_scale) < 8:  # so few sums could be nearly all cancellation
+        frozen |= {"input_scale"}
+    return Case(
+        "random",
+        function,
+        (*leading, width),
+        draw(dtypes),
+        draw(st.fixed_dictionaries({}, optional=optional)),
+        draw(st.dictionaries(names, dtypes, max_size=1)),
+        without=tuple(draw(st.sets(st.sampled_from(["input_bias", "weight", "bias"])))),
+        frozen=tuple(frozen),
+        layout=draw(st.sampled_from(list(LAYOUTS))),
+        scale_shape=pattern(width),
+        input_scale_shape=of_input_scale,
+        quantized=draw(st.sampled_from([None, None, None, torch.int8, torch.float8_e4m3fn])),
+    )
+
+
+@pytest.mark.parametrize(
+    "cases", [random_cases, random_variants, random_layers, random_groups, random_scaled]
+)
 def test_random_calls(target, cases):
     @settings(phases=[Phase.generate], max_examples=15 if target.backend == "triton" else 100)
     @given(cases())
@@ -176,7 +231,9 @@ def test_tensors_beside_an_unmapped_page(kernels, side, step, monkeypatch):
             assert_accurate(case, kernels)
 
         @settings(phases=[Phase.generate], max_examples=100 if step == 1 else 50)
-        @given(random_cases() | random_variants() | random_layers())
+        @given(
+            random_cases() | random_variants() | random_layers() | random_groups() | random_scaled()
+        )
         def check(case):
             assert_accurate(case, kernels)
             x = kernels.randn(*case.shape, dtype=case.dtype, grad=True)

@@ -6,23 +6,28 @@ from normfuse.backends import use_backend
 from normfuse.functional import (
     adaptive_layer_norm,
     adaptive_rms_norm,
+    add_adaptive_layer_norm,
+    add_adaptive_rms_norm,
     add_layer_norm,
     add_rms_norm,
     channel_layer_norm,
     channel_rms_norm,
     gated_rms_norm,
     glu,
+    group_norm,
     layer_norm,
     rms_norm,
     rotary,
     rotary_layer_norm,
     rotary_rms_norm,
 )
-from normfuse.modules import LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
+from normfuse.modules import GroupNorm, LayerNorm, LayerNorm2d, RMSNorm, RMSNorm2d
+from normfuse.quantizing import quantized
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GroupNorm",
     "LayerNorm",
     "LayerNorm2d",
     "RMSNorm",
@@ -30,13 +35,17 @@ __all__ = [
     "accelerate",
     "adaptive_layer_norm",
     "adaptive_rms_norm",
+    "add_adaptive_layer_norm",
+    "add_adaptive_rms_norm",
     "add_layer_norm",
     "add_rms_norm",
     "channel_layer_norm",
     "channel_rms_norm",
     "gated_rms_norm",
     "glu",
+    "group_norm",
     "layer_norm",
+    "quantized",
     "report",
     "restore",
     "rms_norm",

@@ -1,7 +1,7 @@
 """The table of accuracy cases."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,9 @@ OPERANDS = {
     "rotary": ("input", "cos", "sin"),
     "rotary_layer_norm": ("input", "cos", "sin", "weight", "bias"),
     "rotary_rms_norm": ("input", "cos", "sin", "weight"),
+    "group_norm": ("input", "weight", "bias"),
+    "add_adaptive_layer_norm": ("input", "residual", "input_bias", "scale", "shift"),
+    "add_adaptive_rms_norm": ("input", "residual", "input_bias", "scale", "shift"),
 }
 
 # Each gives a tensor's values other strides or another address.
@@ -39,6 +42,7 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
     "misaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
     "heads": lambda t: t if t.ndim < 3 else t.transpose(-3, -2).contiguous().transpose(-3, -2),
+    "channels_last": lambda t: t if t.ndim < 3 else t.movedim(1, -1).contiguous().movedim(-1, 1),
 }
 TABLES = ("cos", "sin")  # the kernels give these no gradient, so a case has them frozen
 
@@ -62,6 +66,19 @@ class Case:
     mean: float = 0.5
     spread: float = 1.0
     constant_gradient: float | None = None
+    scale_shape: tuple[int, ...] | None = None  # of scale and shift, beside a residual
+    input_scale_shape: tuple[int, ...] | None = None  # an add norm then has that operand
+    quantized: torch.dtype | None = None  # no operand then requires a gradient
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        more = () if self.input_scale_shape is None else ("input_scale",)
+        return tuple(name for name in (*OPERANDS[self.function], *more) if name not in self.without)
+
+    @property
+    def callee(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(normfuse, self.function)
+        return normfuse.quantized(function, self.quantized) if self.quantized else function
 
     def __str__(self) -> str:
         plain = Case(self.group, self.function, self.shape, self.dtype)
@@ -79,7 +96,7 @@ class Case:
             values = torch.randn(shape, generator=generator, device=device)
             return LAYOUTS[self.layout](values.mul_(spread).add_(mean).to(dtype))
 
-        dim = self.options.get("dim")
+        dim = 1 if self.function == "group_norm" else self.options.get("dim")
         normalized = self.shape[-self.dims :] if dim is None else (self.shape[dim],)
         residual_shape = self.shape if self.residual_shape is None else self.residual_shape
         recipes = {
@@ -89,20 +106,24 @@ class Case:
             "weight": (normalized, 1.0, 0.1 if self.options.get("save_output") else 0.3),
             "bias": (normalized, 0.0, 0.5),
             "gate": (self.shape, 0.0, 2.0),
-            "scale": (residual_shape, 0.0, 1.0),
-            "shift": (residual_shape, 0.0, 0.5),
+            "scale": (self.scale_shape or residual_shape, 0.0, 1.0),
+            "shift": (self.scale_shape or residual_shape, 0.0, 0.5),
+            "input_scale": (self.input_scale_shape or (), 0.5, 1.0),
             "up": (self.shape, self.mean, self.spread),
             **dict.fromkeys(TABLES, (residual_shape, 0.0, 0.7)),
         }
         arguments = dict(self.options)
-        for name in OPERANDS[self.function]:
-            if name not in self.without:
-                shape, mean, spread = recipes[name]
-                tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
-                arguments[name] = tensor.requires_grad_(name not in self.frozen)
+        for name in self.operands:
+            shape, mean, spread = recipes[name]
+            tensor = random(shape, self.dtypes.get(name, self.dtype), mean, spread)
+            arguments[name] = tensor.requires_grad_(name not in self.frozen and not self.quantized)
         natural = arguments[OPERANDS[self.function][0]].dtype
-        for name in {"residual", "scale", "shift", "up", *TABLES} & arguments.keys():
+        for name in {"residual", "scale", "shift", "up", "input_scale", *TABLES} & set(
+            self.operands
+        ):
             natural = torch.promote_types(natural, arguments[name].dtype)
+        if self.function == "group_norm":
+            arguments.setdefault("num_groups", 2)
         if self.function in ("layer_norm", "rms_norm"):
             arguments["normalized_shape"] = normalized
 
@@ -111,7 +132,11 @@ class Case:
             shape = tuple(torch.broadcast_shapes(shape, residual_shape))
         grads: list[Tensor | None] = [None, None]
         for index, (output, option) in enumerate((("y", "out_dtype"), ("h", "sum_dtype"))):
-            if output in self.loss and (output == "y" or self.options.get("return_sum")):
+            if (
+                output in self.loss
+                and not self.quantized
+                and (output == "y" or self.options.get("return_sum"))
+            ):
                 dtype = self.options.get(option, natural)
                 if self.constant_gradient is None:
                     grads[index] = random(shape, dtype, 0.0, 1.0)
@@ -121,7 +146,7 @@ class Case:
 
     def run(self, device: torch.device) -> dict[str, float]:
         """Each result's error as a share of the allowed error."""
-        return excesses(getattr(normfuse, self.function), *self.build(device))
+        return excesses(self.callee, *self.build(device))
 
 
 def _table() -> Iterator[Case]:
@@ -155,7 +180,7 @@ def _table() -> Iterator[Case]:
     yield Case("shapes", "add_rms_norm", (1, 1, 5, 96), residual_shape=(5, 96))
     yield Case("shapes", "add_rms_norm", (30, 5, 12), residual_shape=(30, 5, 1))
 
-    for layout in list(LAYOUTS)[1:]:
+    for layout in list(LAYOUTS)[1:-1]:
         yield Case("strides", "layer_norm", (3, 5, 96), layout=layout)
         yield Case("strides", "add_rms_norm", (3, 5, 96), bf16, pre_norm, layout=layout)
     yield Case("strides", "add_layer_norm", (3, 40000), f16, pre_norm, layout="padded")
@@ -323,4 +348,118 @@ def _layers() -> Iterator[Case]:
     )  # fmt: skip
 
 
-CASES = (*_table(), *_variants(), *_layers())
+def _groups() -> Iterator[Case]:
+    def grouped(shape: Any, groups: int, dtype: Any = f32, silu: bool = True, **more: Any) -> Case:
+        options = {"num_groups": groups, "activation": "silu" if silu else None}
+        return Case(
+            "group_norm", "group_norm", shape, dtype, options | more.pop("options", {}), **more
+        )
+
+    for layout in ("dense", "channels_last"):
+        for index, dtype in enumerate(KERNEL_DTYPES):
+            yield grouped((2, 64, 8, 8), 4, dtype, layout=layout)
+            yield grouped((3, 21, 7, 9), 3, dtype, silu=bool(index), layout=layout)
+        yield grouped((1, 6, 40001), 2, bf16, layout=layout)  # many pieces to a channel
+        yield grouped((1, 4, 130, 131), 1, layout=layout, mean=1e4)
+        yield grouped((1, 1030, 35), 2, silu=False, layout=layout, mean=3)
+        yield grouped((2, 10, 3, 4, 5), 10, f16, layout=layout, mean=100)
+        yield grouped((2, 6, 2, 3, 2, 5), 2, layout=layout, options={"eps": 0.0})
+        yield grouped((2, 12, 50), 3, bf16, layout=layout, dtypes={"weight": f32, "bias": f32})
+        yield grouped((2, 12, 50), 3, layout=layout, spread=1e15 / 4)
+        yield grouped((2, 12, 50), 3, layout=layout, mean=0, spread=1e-5)
+        yield grouped((2, 4, 20000), 2, layout=layout, constant_gradient=0.1)
+        yield grouped((2, 12, 50), 3, bf16, layout=layout, frozen=OPERANDS["group_norm"])
+    for shape in ((5, 40), (3, 40, 1, 1), (0, 8, 4), (2, 8, 0)):
+        yield grouped(shape, 2)
+    for layout in ("padded", "stepped", "transposed", "misaligned"):
+        yield grouped((3, 24, 5, 3), 4, bf16, layout=layout)
+    for name in OPERANDS["group_norm"]:
+        others = tuple(other for other in OPERANDS["group_norm"] if other != name)
+        yield grouped((2, 12, 50), 3, frozen=others)
+        yield grouped((2, 12, 50), 3, without=() if name == "input" else (name,), frozen=(name,))
+
+
+def _scaled() -> Iterator[Case]:
+    def scaled(function: str, of_input_scale: Any, *others: Any, **more: Any) -> Case:
+        group = "add_adaptive" if "adaptive" in function else "input_scale"
+        shape = more.pop("shape", (3, 9, 200))
+        more["input_scale_shape"] = of_input_scale
+        return Case(group, function, shape, *others, **more)
+
+    pre_norm, drops = {"return_sum": True}, {"dropout_p": 0.3, "alpha": 1.7}
+    column, sample, each, shared = (200,), (3, 1, 200), (3, 9, 200), (9, 200)
+    for index, shape in enumerate((column, sample, (3, 9, 1), each, shared, (3, 1, 1))):
+        dtype, other = KERNEL_DTYPES[index % 3], KERNEL_DTYPES[(index + 1) % 3]
+        yield scaled("add_layer_norm", shape, dtype, drops)
+        yield scaled("add_rms_norm", shape, other, pre_norm, without=("input_bias",))
+        yield scaled("add_layer_norm", shape, f32, without=("input_bias",), frozen=("input_scale",))
+    yield scaled("add_layer_norm", ())
+    yield scaled("add_layer_norm", (1, 1, 200), bf16, pre_norm, {"input_scale": f32})
+    yield scaled("add_layer_norm", sample, f32, {"save_output": True, **drops})
+    yield scaled("add_rms_norm", shared, f32, {"save_output": True})
+    yield scaled("add_rms_norm", column, bf16, {"weight_offset": 1.0, "round_before_weight": True})
+    yield scaled("add_layer_norm", sample, f32, pre_norm, without=("weight", "bias"), mean=1e3)
+    yield scaled("add_layer_norm", sample, residual_shape=(9, 200))
+    yield scaled("add_rms_norm", (2, 1, 1, 200), residual_shape=(2, 3, 9, 200))
+    yield scaled("add_layer_norm", (2, 1, 20000), shape=(2, 2, 20000))
+    yield scaled("add_rms_norm", (3, 1), f32, pre_norm, shape=(3, 20000))
+    yield scaled("add_layer_norm", (2, 1, 24), shape=(2, 700, 24), constant_gradient=0.1)
+    yield scaled("add_layer_norm", (2, 1, 96), shape=(2, 0, 96))
+    yield scaled("add_layer_norm", (0, 1, 96), shape=(0, 2, 96))
+    for shape in (sample, (3, 9, 1)):
+        yield scaled("add_layer_norm", shape, frozen=OPERANDS["add_layer_norm"])
+    for loss in ("y", "h"):
+        yield scaled("add_layer_norm", sample, f32, pre_norm, loss=loss)
+
+    layer, rms = "add_adaptive_layer_norm", "add_adaptive_rms_norm"
+    dit: dict[str, Any] = {"scale_shape": sample, "without": ("input_bias",), "layout": "sliced"}
+    for dtype in KERNEL_DTYPES:
+        yield scaled(layer, sample, dtype, pre_norm, **dit)
+        yield scaled(rms, None, dtype, {"sigmoid": True}, scale_shape=sample)
+        yield scaled(layer, each, dtype, {"sigmoid": True, **pre_norm, **drops})
+    yield scaled(layer, sample, bf16, pre_norm, {"residual": f32}, **dit)  # under autocast
+    yield scaled(layer, sample, f32, {**pre_norm, "sum_dtype": bf16}, **dit)
+    yield scaled(layer, sample, f32, pre_norm, loss="h", **dit)
+    for of_input_scale, of_scale in (
+        (column, sample), ((3, 1, 1), shared), (shared, shared), (sample, each), (sample, shared),
+        (None, each), (None, column), ((3, 9, 1), each),
+    ):  # fmt: skip
+        yield scaled(layer, of_input_scale, f32, drops, scale_shape=of_scale)
+    yield scaled(
+        rms, None, f32, {"shift": None}, scale_shape=sample, without=("input_bias", "shift")
+    )
+    yield scaled(rms, None, f32, pre_norm, without=("input_bias",))
+    yield scaled(layer, (2, 1, 20000), shape=(2, 2, 20000), scale_shape=(2, 1, 20000))
+    yield scaled(layer, (2, 1, 96), shape=(2, 0, 96), scale_shape=(2, 1, 96))
+    for layout in ("padded", "stepped", "transposed", "misaligned", "heads"):
+        yield scaled(layer, sample, bf16, pre_norm, scale_shape=sample, layout=layout)
+
+
+def _quantized() -> Iterator[Case]:
+    pre_norm, float_parameters = {"return_sum": True}, {"weight": f32, "bias": f32}
+    for to in (torch.int8, torch.float8_e4m3fn):
+
+        def quantized(*arguments: Any, to: torch.dtype = to, **more: Any) -> Case:
+            return replace(Case("quantized", *arguments, **more), quantized=to)
+
+        for dtype in KERNEL_DTYPES:
+            yield quantized("rms_norm", (3, 13, 128), dtype)
+            yield quantized("add_layer_norm", (9, 833), dtype, pre_norm)
+        yield quantized("layer_norm", (70, 16), bf16, {}, float_parameters)
+        yield quantized("layer_norm", (2, 40001), mean=1e4)
+        yield quantized("layer_norm", (4, 3, 5, 7), dims=2, layout="transposed")
+        yield quantized("rms_norm", (2, 0, 96))
+        yield quantized("rms_norm", (9, 200), f32, {"eps": 1.0}, mean=0, spread=1e-30)
+        yield quantized("rms_norm", (9, 200), bf16, {"weight_offset": 1.0}, layout="sliced")
+        yield quantized("add_rms_norm", (9, 200), bf16, {"dropout_p": 0.2}, without=("weight",))
+        yield quantized("add_rms_norm", (3, 9, 200), f16, pre_norm, input_scale_shape=(9, 200))
+        yield quantized("gated_rms_norm", (9, 200), bf16, {"gate_first": to == torch.int8})
+        yield quantized("adaptive_layer_norm", (3, 9, 200), residual_shape=(3, 1, 200))
+        yield quantized("adaptive_rms_norm", (3, 9, 200), bf16, {"sigmoid": True})
+        yield quantized(
+            "add_adaptive_layer_norm", (3, 9, 200), bf16, pre_norm,
+            scale_shape=(3, 1, 200), input_scale_shape=(3, 1, 200),
+        )  # fmt: skip
+
+
+CASES = (*_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized())
