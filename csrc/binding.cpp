@@ -8,6 +8,7 @@
 
 #include "declaration.h"
 #include "dispatch.h"
+#include "group_call.h"
 #include "schedule.h"
 
 namespace normfuse {
@@ -35,6 +36,7 @@ Options options_of(const Declaration& given) {
                                                    {"samples", Layout::samples},
                                                    {"groups", Layout::groups},
                                                    {"channels", Layout::channels},
+                                                   {"channels_last", Layout::channels_last},
                                                    {"strided", Layout::strided}});
   options.saved = given.choice<Saved>(
       "saved", {{"input", Saved::input}, {"h", Saved::h}, {"n", Saved::n}, {"y", Saved::y}});
@@ -45,10 +47,25 @@ Options options_of(const Declaration& given) {
                                                          {"silu", Function::silu},
                                                          {"sigmoid", Function::sigmoid},
                                                          {"one_plus", Function::one_plus}});
+  options.input_scale = given.choice<Per>("input_scale_per", {{"none", Per::none},
+                                                              {"column", Per::column},
+                                                              {"sample", Per::column},
+                                                              {"scalar", Per::scalar},
+                                                              {"element", Per::element}});
+  options.quantization =
+      given.choice<Quantization>("quantization", {{"none", Quantization::none},
+                                                  {"torch.int8", Quantization::int8},
+                                                  {"torch.float8_e4m3fn", Quantization::float8}});
   options.saves_means =
       options.center && (options.saved == Saved::input || options.saved == Saved::h);
   require(options.width > 0, "width", "be positive");
   require(!options.center || !options.gate_first, "a gate before the norm", "go with RMSNorm");
+  if (options.input_scale != Per::none || options.quantization != Quantization::none) {
+    require(options.phase == Phase::whole && options.layout != Layout::channels,
+            "an input_scale or a quantization", "go with whole rows");
+  }
+  require(options.input_scale != Per::element || options.layout == Layout::rows,
+          "an input_scale for each element", "go with the rows layout");
   return options;
 }
 
@@ -84,10 +101,27 @@ float* stats_of(const Operand& stats, Extent extent, const Options& options) {
   return stats.array<float>(extent.samples * stats_size(options, extent.rows), kDLFloat);
 }
 
+float* scalars_of(const Operand& scalars, Extent extent) {
+  return scalars.array<float>(extent.samples * extent.rows, kDLFloat);
+}
+
+InputScale input_scale_of(const Operand& given, Extent extent, const Options& options, bool dense) {
+  InputScale scale{};
+  if (options.input_scale == Per::column) scale.columns = given.columns(extent, options, dense);
+  if (options.input_scale == Per::element) scale.elements = given.rows(extent, options);
+  if (options.input_scale == Per::scalar) scale.scalars = scalars_of(given, extent);
+  return scale;
+}
+
 ffi::Function norm_forward(Declaration& given) {
   const Options options = options_of(given);
   const bool whole = options.phase == Phase::whole, rows = options.layout == Layout::rows;
-  const Slot input = given.required("input"), residual = given.slot("residual");
+  const bool scaled = options.input_scale != Per::none;
+  const bool quantizes = options.quantization != Quantization::none;
+  const Slot input = given.required("input"),
+             residual = scaled ? given.required("residual") : given.slot("residual");
+  const Slot input_scale = scaled ? given.slot("input_scale") : Slot{};
+  const Slot scales = quantizes ? given.required("scales") : Slot{};
   const Slot gate = options.gate_first ? given.required("gate") : given.slot("gate");
   const Slot scale = given.slot("scale"), shift = given.slot("shift");
   const Slot input_bias = given.slot("input_bias"), weight = given.slot("weight");
@@ -112,7 +146,13 @@ ffi::Function norm_forward(Declaration& given) {
         if (weight) call.weight = weight.of(args).columns(extent, options);
         if (bias) call.bias = bias.of(args).columns(extent, options);
         if (seed) call.seed = seed_of(seed.of(args));
-        if (y) call.y = y.of(args).rows(extent, options);
+        if (scaled) call.input_scale = input_scale_of(input_scale.of(args), extent, options, false);
+        if (quantizes) {
+          call.q = y.of(args).bytes(extent, options);
+          call.scales = scalars_of(scales.of(args), extent);
+        } else if (y) {
+          call.y = y.of(args).rows(extent, options);
+        }
         if (h) call.h = h.of(args).rows(extent, options);
         if (n) call.n = n.of(args).rows(extent, options);
         if (stats) call.stats = stats_of(stats.of(args), extent, options);
@@ -134,6 +174,12 @@ ffi::Function norm_backward(Declaration& given) {
   const Slot dshift = rows ? Slot{} : given.slot("dshift");
   const Slot dinput_bias = given.slot("dinput_bias"), dweight = given.slot("dweight");
   const Slot dbias = given.slot("dbias");
+  const bool scaled = options.input_scale != Per::none;
+  require(!scaled || options.saved != Saved::input, "an add norm", "save h, n or y");
+  const Slot input_scale = scaled ? given.slot("input_scale") : Slot{};
+  const Slot dinput_scale = scaled ? given.slot("dinput_scale") : Slot{};
+  const Slot input = dinput_scale ? given.required("input") : given.slot("input");
+  const Slot input_bias = scaled ? given.slot("input_bias") : Slot{};
   const bool plain = rows && options.saved == Saved::input && !gate && !scale;
   const bool remeasurable = plain && options.phase == Phase::whole;
   const Slot stats = remeasurable ? given.slot("stats") : given.required("stats");
@@ -157,6 +203,13 @@ ffi::Function norm_backward(Declaration& given) {
         call.dgate = dgate.of(args).rows(extent, options);
         call.sums[kInputBiasSum] = sum(dinput_bias);
         call.sums[kWeightSum] = sum(dweight), call.sums[kBiasSum] = sum(dbias);
+        if (scaled) call.input_scale = input_scale_of(input_scale.of(args), extent, options, false);
+        if (dinput_scale) {
+          call.dinput_scale = input_scale_of(dinput_scale.of(args), extent, options, true);
+          call.sums[kInputScaleSum] = call.dinput_scale.columns;
+          call.input = input.of(args).rows(extent, options);
+          call.input_bias = input_bias.of(args).columns(extent, options);
+        }
         if (rows) {
           call.scale = scale.of(args).rows(extent, options);
           call.dscale = dscale.of(args).rows(extent, options);
@@ -263,6 +316,41 @@ ffi::Function rotary(Declaration& given) {
       });
 }
 
+template <bool backward>
+ffi::Function group_norm(Declaration& given) {
+  const Options options = options_of(given);
+  const Index groups = given.option<Index>("groups", 0);
+  require(groups > 0 && options.width % groups == 0, "groups", "divide the channels");
+  require(options.layout == Layout::channels || options.layout == Layout::channels_last, "layout",
+          "be one of channels");
+  require(options.function == Function::identity || options.function == Function::silu, "function",
+          "be silu, if any");
+  const auto of_backward = [&](const char* name) { return backward ? given.slot(name) : Slot{}; };
+  const Slot input = given.required("input"), weight = given.slot("weight");
+  const Slot bias = given.slot("bias");
+  const Slot stats = backward ? given.required("stats") : given.slot("stats");
+  const Slot y = backward ? Slot{} : given.required("y");
+  const Slot dy = backward ? given.required("dy") : Slot{};
+  const Slot dinput = of_backward("dinput"), dweight = of_backward("dweight");
+  const Slot dbias = of_backward("dbias");
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Extent extent = input.of(args).extent(options);
+        const auto whole = [&](Slot slot) { return slot.of(args).contiguous(extent, options); };
+        GroupNorm call{};
+        call.options = options, call.groups = groups;
+        call.samples = extent.samples, call.positions = extent.rows;
+        call.input = whole(input), call.y = whole(y);
+        call.dy = whole(dy), call.dinput = whole(dinput);
+        call.weight = weight.of(args).columns(extent, options);
+        call.bias = bias.of(args).columns(extent, options);
+        call.dweight = dweight.of(args).columns(extent, options, true);
+        call.dbias = dbias.of(args).columns(extent, options, true);
+        call.stats = stats.of(args).array<float>(3 * extent.samples * groups, kDLFloat);
+        run(kernels, call, threads);
+      });
+}
+
 ffi::String instruction_set_names() {
   std::string names;
   for (const InstructionSet& set : instruction_sets()) names += std::string(set.name) + " ";
@@ -289,6 +377,8 @@ NORMFUSE_EXPORT(bind_glu_forward, glu<false>)
 NORMFUSE_EXPORT(bind_glu_backward, glu<true>)
 NORMFUSE_EXPORT(bind_rotary_forward, rotary<false>)
 NORMFUSE_EXPORT(bind_rotary_backward, rotary<true>)
+NORMFUSE_EXPORT(bind_group_norm_forward, group_norm<false>)
+NORMFUSE_EXPORT(bind_group_norm_backward, group_norm<true>)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

@@ -36,9 +36,18 @@ class Scratch {
   struct Free {
     void operator()(float* piece) const { operator delete(piece, kAlignment); }
   };
-  std::unique_ptr<float, Free> pieces_[6];  // the most that any call takes
+  std::unique_ptr<float, Free> pieces_[8];  // the most that any call takes
   int count_ = 0;
 };
+
+// Replaces a parameter with a prepared copy.
+inline void convert(const Kernels& kernels, Columns& parameter, float offset, Index width,
+                    Scratch& scratch) {
+  if (!parameter.data) return;
+  float* prepared = scratch.take(padded(width));
+  kernels.prepare(parameter, offset, width, prepared);
+  parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
+}
 
 inline Index bytes_of(std::initializer_list<const Rows*> tensors, Index elements) {
   Index bytes = 0;
