@@ -288,6 +288,33 @@ def test_open_lm_rms_rounds_then_promotes(native, shape, dtype, weights):
     assert_close(module(x), F.rms_norm(x.float(), (48,), eps=1e-6).to(dtype) * module.weight)
 
 
+@pytest.mark.parametrize("shape", [8, (1, 8)], ids=str)
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[..., :8].transpose(1, 2),
+        lambda x: x[..., ::2].permute(2, 0, 1, 3),
+        lambda x: x.transpose(2, 3),
+        lambda x: x[..., 8:],
+        lambda x: x[:1, ..., :8].expand(2, -1, -1, -1),
+    ],
+)
+def test_open_lm_rms_keeps_the_order_of_strides(native, shape, view):
+    module = randomised(open_lm.RmsNorm(shape), native.device)
+    x = view(leaf := native.randn(2, 3, 8, 16, grad=True))
+    exact = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * module.weight
+    assert module(x).stride() == exact.stride()
+    assert_step(module(x), exact.double(), [leaf, module.weight])
+
+
+def test_open_lm_rms_is_traced_and_compiled_with_those_strides():
+    module, x = randomised(open_lm.RmsNorm(8)), torch.randn(2, 3, 4, 8).transpose(1, 2)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x), module(x), check_stride=True)
+    assert_close(torch.vmap(module)(x), module(x))
+    assert_close(torch.fx.symbolic_trace(module)(x), module(x))
+
+
 # ---- ColossalAI, on one rank
 
 

@@ -25,6 +25,7 @@ from normfuse.compat import apex, colossalai, open_lm, protenix
 
 ADAPTERS = ("antmmf", "apex", "colossalai", "ixformer", "open_lm", "protenix")
 NAMESPACES = ("normfuse", "normfuse.distributed", *(f"normfuse.compat.{a}" for a in ADAPTERS))
+APEX_MODULES = [name for name in apex.__all__ if name[0].isupper()]
 
 MODULES = {
     "LayerNorm": functools.partial(normfuse.LayerNorm, WIDTH, save_output=True),
@@ -33,7 +34,7 @@ MODULES = {
     "RMSNorm2d": functools.partial(normfuse.RMSNorm2d, 3),
     "distributed.LayerNorm": functools.partial(distributed.LayerNorm, WIDTH, mode="width"),
     "distributed.RMSNorm": functools.partial(distributed.RMSNorm, WIDTH, mode="sequence"),
-    **{f"apex.{name}": functools.partial(getattr(apex, name), WIDTH) for name in apex.__all__},
+    **{f"apex.{name}": functools.partial(getattr(apex, name), WIDTH) for name in APEX_MODULES},
     "colossalai.LayerNorm1D": functools.partial(colossalai.LayerNorm1D, WIDTH),
     "open_lm.LayerNorm": functools.partial(open_lm.LayerNorm, WIDTH, elementwise_bias=False),
     "open_lm.LPLayerNorm": functools.partial(open_lm.LPLayerNorm, WIDTH),

@@ -18,7 +18,7 @@ from normfuse.functional import channel_layer_norm, gated_rms_norm, layer_norm, 
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.ops.gated import GatedNorm
-from normfuse.runtime import route
+from normfuse.runtime import route, strides
 
 _ALLOWED = (
     ARITHMETIC
@@ -112,7 +112,10 @@ def probe(spy: Spy, call: Call) -> Formula:
             raise _Unprepared(path, value)
         return parameters[path]
 
-    replacements = {f: _unaudited(f, audit, delegated) for f in (layer_norm, rms_norm)}
+    replacements: dict[Any, Any] = {
+        f: _unaudited(f, audit, delegated) for f in (layer_norm, rms_norm)
+    }
+    replacements[strides.as_elementwise] = lambda y, x: y  # as it is for a contiguous input
     forward = spy.method(audit, substitute, replacements)
     autocast = functools.partial(
         torch.autocast, call.device.type, call.autocast, call.autocast is not None

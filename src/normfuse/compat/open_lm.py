@@ -12,6 +12,7 @@ from normfuse import modules
 from normfuse.compat.affine import AffineNorm
 from normfuse.compat.keywords import also_called
 from normfuse.functional import layer_norm, rms_norm
+from normfuse.runtime import strides
 from normfuse.runtime.private.calls import any_autocast
 from normfuse.runtime.private.modules import attribute
 
@@ -85,11 +86,12 @@ class RmsNorm(AffineNorm):
             return (wide * rstd).to(x.dtype) * self.weight
         weight, shape, dtype = attribute(self, "weight"), self.normalized_shape, x.dtype
         if len(shape) > 1 or shape[0] == 1:  # the weight is no row, so it broadcasts
-            y: Tensor = rms_norm(x, x.shape[-1], None, self.eps, out_dtype=dtype) * weight
-            return y
+            y = rms_norm(x, x.shape[-1], None, self.eps, out_dtype=dtype)
+            return strides.as_elementwise(y, x) * self.weight
         if weight.dtype is not dtype:
             dtype = torch.promote_types(dtype, weight.dtype)
-        return rms_norm(x, shape, weight, self.eps, round_before_weight=True, out_dtype=dtype)
+        y = rms_norm(x, shape, weight, self.eps, round_before_weight=True, out_dtype=dtype)
+        return strides.as_elementwise(y, x)
 
 
 _CLASSES: dict[str, Callable[..., nn.Module]] = {

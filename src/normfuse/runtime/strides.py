@@ -1,6 +1,15 @@
 """Strides: which layouts the kernels read in place, and when two tensors share memory."""
 
+import torch
 from torch import Tensor
+
+
+def as_elementwise(y: Tensor, x: Tensor) -> Tensor:
+    """The contiguous `y`, with the strides that an elementwise operation on `x` would give it."""
+    if not isinstance(x, Tensor) or x.is_contiguous():  # fx's proxies have no strides
+        return y
+    ordered = torch.empty_like(x, dtype=y.dtype)
+    return y if ordered.is_contiguous() else ordered.copy_(y)
 
 
 def row_stride(tensor: Tensor) -> int | None:
