@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 def profiled(device: torch.device, **options: bool) -> Any:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
-    return profile(activities=activities, **options)  # type: ignore[arg-type]
+    return profile(activities=activities, acc_events=True, **options)  # type: ignore[arg-type]
 
 
 def _changes(run: Callable[[], object]) -> list[int]:
