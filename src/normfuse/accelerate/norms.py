@@ -52,8 +52,6 @@ def _examine_torch(module: nn.Module, place: Place | None = None) -> list[Findin
         return [Finding(_KINDS[center], True)]
     if forward in _TORCH or swap.handler_of(module) == "torch_norm":
         return [Finding("norm", False, "torch's code for it has been patched")]
-    if isinstance(module, nn.GroupNorm):
-        return [Finding("group_norm", False, "normfuse has no kernel for it")]
     return []
 
 

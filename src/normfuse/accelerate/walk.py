@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from normfuse.accelerate import (
     blocks,
+    group_norms,
     hf_attention,
     hf_layers,
     layer_probe,
@@ -26,6 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 # A module belongs to the first that finds something in it.
 swap.HANDLERS.update(
     torch_norm=norms.TORCH,
+    group_norm=group_norms.HANDLER,
     torch_attention=torch_attention.HANDLER,
     hf_attention=hf_attention.HANDLER,
     hf_layer=hf_layers.HANDLER,
@@ -40,7 +42,7 @@ swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
 # By each kind of work, the keyword of `accelerate` that asks for it.
 KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
 KEYWORDS |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), "norms")
-KEYWORDS |= {"rotary": "attention"}
+KEYWORDS |= {"group_norm": "norms", "adaptive_norm": "norms", "rotary": "attention"}
 
 
 class Site(NamedTuple):
@@ -65,8 +67,9 @@ def accelerate(
     rounding. Dropout masks differ from torch's for the same seed. A second call only adds.
 
     Args:
-        norms: LayerNorms and RMSNorms of any class, recognised by what they compute.
-        residuals: Bias, dropout, addition and norm as one kernel.
+        norms: LayerNorms and RMSNorms of any class, with any scale and shift that follow them; and
+            GroupNorm, with any SiLU.
+        residuals: Bias, dropout, gate, addition and norm as one kernel.
         attention: Rotary embeddings, SDPA where the call allows, and on the CPU, dropout that
             stores no mask.
         mlp: An MLP's activation as one kernel, gated or not. Backward computes its result again.

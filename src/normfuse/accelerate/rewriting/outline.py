@@ -7,6 +7,7 @@ looks again at every call.
 import ast
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -25,11 +26,16 @@ class Step(NamedTuple):
     callees: Sequence[Any]  # several for a site in a loop over children
     takers: Sequence["Step"] = ()  # the sites that may be given its result undone
     after_child: bool = False  # whether an operand may be a child's result
-    node: ast.AST | None = None
+    node: ast.AST | None = None  # a Sequential has none, and calls its callees in a row
 
     @property
     def consumers(self) -> list[Any]:
         return [callee for taker in self.takers for callee in taker.callees]
+
+    def handovers(self) -> list[tuple[Any, Any]]:
+        """Each callee, with one that may be given its result."""
+        pairs = itertools.product(self.callees, self.consumers)
+        return [*pairs, *itertools.pairwise(self.callees if self.node is None else ())]
 
     def goes_to(self, *functions: object) -> bool:
         return any(taker.function in functions for taker in self.takers)
@@ -180,6 +186,10 @@ def _truth(test: ast.expr, module: nn.Module, body: Body) -> bool | None:
     if isinstance(test, ast.UnaryOp):
         inner = _truth(test.operand, module, body)
         return None if inner is None else not inner
+    match test:
+        case ast.Compare(left, [ast.In()], [ast.List(items) | ast.Tuple(items)]):
+            each = [_truth(ast.Compare(left, [ast.Eq()], [item]), module, body) for item in items]
+            return None if None in each else any(each)
     operands = [test.left, *test.comparators] if isinstance(test, ast.Compare) else [test]
     known = [x for x in operands if isinstance(x, ast.Constant) or flow.root(x) == body.self]
     values = [value for each in known for value in _values(each, module, body)]

@@ -3,9 +3,12 @@
 from normfuse.accelerate.rewriting import calls, delegates
 from normfuse.accelerate.rewriting.engine import Rewriter
 from normfuse.accelerate.rules import (
+    adaptive,
     add_norm,
     branch,
+    branch_scale,
     gated_mlp,
+    group_silu,
     in_place,
     mlp,
     normed,
@@ -13,5 +16,8 @@ from normfuse.accelerate.rules import (
     rotary,
 )
 
-_RULES = (registry, delegates, calls, in_place, add_norm, normed, branch, mlp, gated_mlp, rotary)
+_RULES = (
+    *(registry, delegates, adaptive, calls, in_place, add_norm, normed, group_silu),
+    *(branch, mlp, gated_mlp, branch_scale, rotary),
+)
 REWRITER = Rewriter([each.RULE for each in _RULES], [delegates.WRAPPER_RULE])

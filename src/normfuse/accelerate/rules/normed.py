@@ -68,4 +68,4 @@ def _match(node: ast.expr, body: Body) -> Site | None:
     return None
 
 
-RULE = Rule(("rotary",), _match, _on_call)
+RULE = Rule(("rotary", "adaptive_norm"), _match, _on_call)

@@ -78,18 +78,13 @@ def _glue_seconds(step: Callable[[], None], device: torch.device) -> float:
             step()
         counts: dict[str, int] = defaultdict(int)
         for event in profiler.events():
-            if event.device_type == torch.autograd.DeviceType.CPU and not _is_heavy(event):
+            if event.device_type == torch.autograd.DeviceType.CPU and not _HEAVY.search(event.name):
                 counts[event.name] += 1
                 key = event.name, counts[event.name]
                 own = event.self_cpu_time_total
                 own = own if device.type == "cpu" else event.self_device_time_total
                 least[key] = min(own, least.get(key, own))
     return sum(least.values()) / 1e6
-
-
-def _is_heavy(event: Any) -> bool:
-    """Whether it is a product, a convolution or attention, or a part of one."""
-    return event is not None and (bool(_HEAVY.search(event.name)) or _is_heavy(event.cpu_parent))
 
 
 def _with_liger(stock: Any, device: torch.device) -> Any:

@@ -59,8 +59,10 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 
 def profiled(device: torch.device, **options: bool) -> Any:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
+    # torch 2.11 warns about later cycles, and there are none. Its remedy, acc_events, is slow.
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
-    return profile(activities=activities, acc_events=True, **options)  # type: ignore[arg-type]
+    return profile(activities=activities, **options)  # type: ignore[arg-type]
 
 
 def _changes(run: Callable[[], object]) -> list[int]:
