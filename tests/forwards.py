@@ -61,6 +61,15 @@ def handed_over(module, x):
     return module.fc1(module.act3(module.fc0(x)) * x)
 
 
+class LayerScale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones({WIDTH}))
+
+    def forward(self, x):
+        return x * self.gamma
+
+
 class Logger(nn.Module):
     def __init__(self, name):
         super().__init__()
@@ -81,6 +90,8 @@ class Base(nn.Module):
         self.drop0, self.drop1 = nn.Dropout(1e-12), nn.Dropout(0.0)
         self.act0, self.act1, self.act2 = nn.GELU(), WrittenGelu(), nn.GELU("tanh")
         self.act3, self.wide = nn.SiLU(), nn.Linear({WIDTH}, 2 * {WIDTH})
+        self.bare, self.layer_scale = nn.LayerNorm({WIDTH}, 1e-6, False), LayerScale()
+        self.group = nn.GroupNorm(1, 5)
         self.angles = torch.arange({WIDTH}.0)[None]
         self.relu = nn.ReLU(inplace=True)
         self.norm0, self.norm1 = nn.LayerNorm({WIDTH}), Rms()
@@ -95,7 +106,7 @@ class Base(nn.Module):
     def branch(self, x):
         return self.drop0(self.fc0(x))
 """
-CHILDREN = "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide norm0 norm1 norm2 log0 stack".split()
+CHILDREN = "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide bare group norm0 norm1 norm2 log0 stack".split()
 
 # {v}, {w} and {u} are variables. {L}, {A}, {D}, {N} and {G} are children: a linear layer, an
 # activation, a dropout, a norm and a logger.
@@ -131,6 +142,15 @@ STATEMENTS = [
     "g, r = self.wide({w}).chunk(2, dim=-1)\n{v} = {L}({A}(g) * r)",
     "g, r = self.wide({w}).chunk(2, -1)\n{v} = g * {A}(r)\n{u} = g + {u}",
     "{v} = handed_over(self, {w})",
+    "{v} = self.act3(self.group({w}))",
+    "{v} = self.group({w})\nif FLAG:\n    {v} = F.silu({v}, inplace=True)",
+    "{v} = self.bare({w}) * (1 + {u}[:, :1]) + {v}[:, 1:2]",
+    "{v} = (1 + {u}.mean(1))[:, None] * self.bare({w})",
+    "g = self.bare({w})\n{v} = torch.sigmoid({L}({u})) * g + {L}({u})",
+    "{v} = {N}({w} + self.layer_scale({D}({L}({u}))))",
+    "r = {u}.mean(1)\ng = r.unsqueeze(1) * {L}({w})\n{v} = g + {v}\ng = self.bare({v})\n"
+    "if self.early:\n    g = g * (1 + r[:, None]) + r[:, None]\n{v} = {v} + {L}(g)",
+    "{v} = {w} + {u}\ng = self.bare({v})\n{v} = {v} * 2\n{u} = g * (1 + {w})",
     "{v} = {L}({w})\nif FLAG:\n    {v} = {A}({v})\nelse:\n    {u} = {G}({u})",
     "{v}, {w} = turn({N}({v}), {N}({w}), self.angles.cos().to(x), self.angles.sin().to(x))",
     "cos, sin = self.angles.cos().to(x), self.angles.sin().to(x)\n"

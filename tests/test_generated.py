@@ -142,4 +142,4 @@ def test_generated_forwards(first, tmp_path, at_any_size, calls, monkeypatch):
     # Stock itself raises in the forwards that are not compared.
     assert seen["rewritten"] > 115 and seen["compared"] > 105
     assert min(seen[each] for each in ("forward", "backward", "activation", "residual", "mlp")) > 45
-    assert min(seen["glu"], seen["rotary"]) > 5
+    assert min(seen[each] for each in ("glu", "rotary", "group_norm", "adaptive_norm")) > 5

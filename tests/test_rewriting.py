@@ -20,8 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import limits
-from normfuse.accelerate.rules import add_norm
+from normfuse.accelerate import limits, rules
 from normfuse.compat import apex, open_lm, protenix
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
@@ -172,7 +171,7 @@ def sums(monkeypatch):
         return function(*args, **kwargs)
 
     for name in ("add_layer_norm", "add_rms_norm"):
-        monkeypatch.setattr(add_norm, name, functools.partial(noted, getattr(add_norm, name)))
+        monkeypatch.setattr(rules.sums, name, functools.partial(noted, getattr(rules.sums, name)))
     return found
 
 
@@ -445,8 +444,8 @@ def test_verify_runs_what_training_runs_at_the_shipped_sizes(monkeypatch):
     def wrong_with_dropout(*args, dropout_p, **kwargs):
         return real(*args, dropout_p=dropout_p, **kwargs) * (1.01 if dropout_p else 1)
 
-    real = add_norm.add_layer_norm
-    monkeypatch.setattr(add_norm, "add_layer_norm", wrong_with_dropout)
+    real = rules.sums.add_layer_norm
+    monkeypatch.setattr(rules.sums, "add_layer_norm", wrong_with_dropout)
     with pytest.raises(AssertionError, match="verify: output differs"):
         verify(model, x)
 

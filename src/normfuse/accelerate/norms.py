@@ -189,8 +189,8 @@ def _matching(module: nn.Module, count: int, forms: list[Any], kind: str) -> lis
         return [Finding("channel_norm", False, ALREADY)]
     if not tensors or not is_leaf(module) or stock.is_torchs(original.forward):
         return []
-    for call, form in itertools.product(_likely_calls(module, tensors), forms):
-        call = call._replace(**form, dtype=torch.float32)
+    for likely, form in itertools.product(_likely_calls(module, tensors), forms):
+        call = likely._replace(**form)
         if _takes(original, count):
             if not isinstance(_formula(module, call)[0], str):
                 return [Finding(kind, True)]
