@@ -14,12 +14,16 @@ NORMFUSE_INLINE Vec polynomial(Vec x, float constant, Coefficients... higher) {
   }
 }
 
-// 2 to the power x <= 0, within 2e-7. It is 0 below -100, well before the slow subnormals.
+// 2 to the power of a number from -1/2 to 1/2, within 2e-7.
+NORMFUSE_INLINE Vec power_near_one(Vec x) {
+  return polynomial(x, 1, 0.693146978f, 0.24022242f, 0.0555073377f, 0.00967152039f, 0.00132647461f);
+}
+
+// 2 to the power x <= 0. It is 0 below -100, well before the slow subnormals.
 NORMFUSE_INLINE Vec decay(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves round(x) in the low bits
   const Vec whole = x + kRounder, part = x - (whole - kRounder);
-  const Vec power =
-      polynomial(part, 1, 0.693146978f, 0.24022242f, 0.0555073377f, 0.00967152039f, 0.00132647461f);
+  const Vec power = power_near_one(part);
   return x > -100 ? (Vec)((Bits)power + ((Bits)whole << 23)) : Vec{};
 }
 

@@ -22,6 +22,8 @@ struct GroupNorm {
   Index span;   // with channels last, the elements of the few positions that make one row
   Index ahead;  // elements from those that are written to the ones worth fetching
 
+  bool keeps_dz;  // in a thread's scratch, after its rows, which spares working SiLU out twice
+
   float* means;  // for each sample, planes of mean(g) and mean(g * n)
   float* sums;   // for each sample, prepared rows with its share of dweight and dbias
 };

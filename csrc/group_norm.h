@@ -17,6 +17,18 @@
 
 namespace normfuse::NORMFUSE_ISA {
 
+// z / (1 + exp(-z)) as it stands, which takes two thirds of the steps of a gate. SiLU's slope can
+// do without the relative precision of 1 - sigmoid(z).
+NORMFUSE_INLINE Curve direct_silu(Vec z) {
+  constexpr float kFar = 69;                   // past it, exp(-|z|) is under 2^-99
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
+  const Vec near = smaller(splat(kFar), z), whole = fma(near, splat(-kLog2E), splat(kRounder));
+  const Vec part = fma(near, splat(-kLog2E), kRounder - whole);
+  const Vec divisor = fma(power_near_one(part), (Vec)((Bits)whole << 23), splat(1));
+  const Vec share = z < -kFar ? Vec{} : 1 / divisor;
+  return {z < -kFar ? Vec{} : z / divisor, fma(z * share, 1 - share, share)};
+}
+
 template <class S>
 class GroupNormKernel {
  public:
@@ -33,7 +45,9 @@ class GroupNormKernel {
       } else if (step == Step::measure) {
         silu ? kernel.take_sums<true>(piece) : kernel.take_sums<false>(piece);
       } else if (backward) {
-        silu ? kernel.differentiate<true>(piece) : kernel.differentiate<false>(piece);
+        call.keeps_dz ? kernel.differentiate<false, true>(piece)
+        : silu        ? kernel.differentiate<true>(piece)
+                      : kernel.differentiate<false>(piece);
       } else {
         silu ? kernel.normalize<true>(piece) : kernel.normalize<false>(piece);
       }
@@ -148,7 +162,8 @@ class GroupNormKernel {
   static NORMFUSE_INLINE Gated activated(const Terms& terms, Pack n) {
     const Pack z = fma(n, terms[kGain], terms[kOrigin]);
     if constexpr (!silu) return {z, both(1)};
-    return evaluate(Function::silu, z, lesser_share(Function::silu, z));
+    const Curve a = direct_silu(z.a), b = direct_silu(z.b);
+    return {{a.value, b.value}, {a.slope, b.slope}};
   }
 
   // ---- The loops over a piece
@@ -313,8 +328,21 @@ class GroupNormKernel {
 
   // ---- Backward
 
+  // Where dz waits between the passes, in the order of the unit's elements.
+  struct Kept {
+    float* values;
+    Index first;
+    NORMFUSE_INLINE float* at(Index element) const { return values + (element - first); }
+  };
+
+  NORMFUSE_INLINE Kept kept_dz() const {
+    return {call.keeps_dz ? scratch + kGroupScratchRows * padded(call.span) : nullptr,
+            unit * call.unit_channels * call.positions};
+  }
+
   template <bool silu>
   NORMFUSE_PASS void take_sums(const Piece& piece) const {
+    const Kept kept = kept_dz();
     const Row input = whole(call.input), dy = whole(call.dy);
     const auto fetch = [&](Index at)
                            NORMFUSE_LAMBDA { S::prefetch(input, at), S::prefetch(dy, at); };
@@ -322,6 +350,7 @@ class GroupNormKernel {
                           Pack& dot) NORMFUSE_LAMBDA {
       const Pack n = S::zero_outside(normalized(terms, S::load(input, at, extent)), extent);
       const Pack dz = S::load(dy, at, extent) * activated<silu>(terms, n).slope;
+      if (silu && kept.values) put(kept.at(at), dz);
       total = total + dz, dot = fma(dz, n, dot);
     };
     if (call.channels_last) sum_lanes(piece, fetch, step);
@@ -366,14 +395,18 @@ class GroupNormKernel {
     }
   }
 
-  template <bool silu>
+  template <bool silu, bool keeps = false>
   NORMFUSE_PASS void differentiate(const Piece& piece) const {
+    const Kept kept = kept_dz();
     const Row input = whole(call.input), dy = whole(call.dy), dinput = whole(call.dinput);
     const Index ahead = call.ahead;
     each_pack(piece, [&](const auto& terms, Index at, auto extent) NORMFUSE_LAMBDA {
-      S::prefetch(input, at + ahead), S::prefetch(dy, at + ahead);
+      S::prefetch(input, at + ahead);
+      if (!keeps) S::prefetch(dy, at + ahead);
       const Pack n = normalized(terms, S::load(input, at, extent));
-      const Pack g = S::load(dy, at, extent) * activated<silu>(terms, n).slope * terms[kGain];
+      const Pack dz =
+          keeps ? get(kept.at(at)) : S::load(dy, at, extent) * activated<silu>(terms, n).slope;
+      const Pack g = dz * terms[kGain];
       const Pack dc = fma(n, terms[kMinusMeanGN], g + terms[kMinusMeanG]);
       S::store(dinput, at, extent, dc * terms[kFactor]);
     });

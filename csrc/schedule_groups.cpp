@@ -13,6 +13,7 @@ namespace {
 constexpr Index kPieceElements = 16384;       // of one group
 constexpr Index kMostPieceElements = 131072;  // with channels last; it stays in L2
 constexpr Index kCachedUnitBytes = 1 << 19;   // the next one fits in L2 beside it
+constexpr Index kMostKeptElements = 1 << 18;  // a unit's dz stays in L2
 
 // Pieces depend on a sample's shape alone, so bits do not depend on the batch or the threads.
 void cut_into_pieces(GroupNorm& call) {
@@ -53,11 +54,14 @@ void run_units(const Kernels& kernels, GroupNorm& call, int threads) {
   const int workers = workers_for(elements, units * pieces, threads);
   const bool apart = pieces == 1 || units % workers == 0 || units >= 8 * workers;
   const bool cached = apart && bytes_of({&call.input, &call.dy}, unit) <= kCachedUnitBytes;
+  const bool whole_packs = (call.channels_last ? call.span : call.positions) % kPadding == 0;
+  call.keeps_dz = call.dinput.data && call.options.function == Function::silu && apart &&
+                  whole_packs && unit <= kMostKeptElements;
   call.ahead = 2048 / size_of(call.input.type);
-  if (cached) call.ahead = std::max(call.ahead, unit);
+  if (cached && !call.keeps_dz) call.ahead = std::max(call.ahead, unit);
 
   Scratch scratch;
-  const Index own = kGroupScratchRows * padded(call.span);
+  const Index own = kGroupScratchRows * padded(call.span) + (call.keeps_dz ? padded(unit) : 0);
   const Index each =
       padded(backward ? 2 * call.cuts * call.unit_channels : 3 * pieces * call.unit_groups);
   float* rows = scratch.take(workers * own);

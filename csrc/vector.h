@@ -134,6 +134,17 @@ NORMFUSE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// b, if either is a NaN.
+NORMFUSE_INLINE Vec smaller(Vec a, Vec b) {
+#if defined(NORMFUSE_AVX512)
+  return _mm512_maskz_min_ps(0xFFFF, a, b);
+#elif defined(NORMFUSE_AVX2)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 NORMFUSE_INLINE Vec sqrt(Vec x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);  // one instruction
   return x;

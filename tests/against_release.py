@@ -8,6 +8,7 @@ Run it as docs/performance.md says, with glibc keeping freed memory. A ratio und
 
 import functools
 import importlib
+import inspect
 import re
 import shutil
 import statistics
@@ -30,6 +31,13 @@ def renamed(folder, place):
         file.write_text(re.sub(r"\bnormfuse\b", "other", file.read_text()))
     sys.path.append(str(place))
     return importlib.import_module("other")
+
+
+def comparable(case, package):
+    """Whether the case has a backward, and that build has its function and operands."""
+    if case.quantized or not hasattr(package, case.function):
+        return False
+    return set(case.operands) <= set(inspect.signature(getattr(package, case.function)).parameters)
 
 
 def ratios(cell, packages):
@@ -58,7 +66,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
         packages, families = (normfuse, renamed(Path(sys.argv[1]), Path(place))), defaultdict(list)
         for cell in grids.grid(CPU, sys.argv[2:]):
-            if not hasattr(packages[1], grids.OPERATIONS[cell.operation].function):
+            if not comparable(cell.case(), packages[1]):
                 continue
             found = list(ratios(cell, packages))
             family = grids.OPERATIONS[cell.operation].family or "plain and add"

@@ -174,9 +174,9 @@ def test_a_ratio_is_against_the_fastest_peer():
 
 
 def test_the_grids_are_whole():
-    assert len(grids.grid(CPU)) == 3 * (5 * 8 + 17)
+    assert len(grids.grid(CPU)) == 3 * (5 * 8 + 32)
     gpu = grids.grid(torch.device("cuda"))
-    assert len(gpu) == 3 * (5 * 16 + 17)
+    assert len(gpu) == 3 * (5 * 16 + 32)
     norms = [cell for cell in gpu if not cell.span and cell.operation != "glu"]
     assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in norms) == 5 * 3 * 12
 

@@ -102,6 +102,15 @@ def test_an_operand_as_out_in_training(target, index):
     assert_close(*((t, *torch.autograd.grad(t.sin().sum(), leaves)) for t in (y, expected)))
 
 
+@pytest.mark.parametrize("shape", [(), (8,), (2, 1, 1), (2, 1, 8)], ids=str)
+def test_a_jagged_input(shape):
+    samples, scale = [torch.randn(2, 8), torch.randn(3, 8)], torch.randn(shape)
+    x = torch.nested.nested_tensor(samples, layout=torch.jagged)
+    ys = add_rms_norm(x, x, input_scale=scale).unbind()
+    for y, sample, own in zip(ys, samples, scale.expand(2, 1, 8), strict=True):
+        assert_close(y, F.rms_norm(sample + own * sample, (8,)))
+
+
 def test_an_input_that_broadcasts_after_its_dropout(native):
     x, residual, scale = native.randn(64), native.randn(2, 3, 64), native.randn(2, 1, 64)
     h = add_rms_norm(x, residual, input_scale=scale, dropout_p=0.5, return_sum=True)[1]

@@ -72,7 +72,7 @@ def test_sm_90_across_the_grid(cells):
 VARIANTS = [
     f"{name}:{dtype}:{width}:{span}"
     for name, each in OPERATIONS.items()
-    if each.family not in ("glu", "rotary", "group_norm")
+    if each.family not in ("glu", "rotary", "group_norm", "quantized")
     for (_, width, span), dtype in zip(each.shapes, cycle(["bfloat16", "float32"]))
 ]
 
@@ -165,6 +165,14 @@ def test_group_norm_on_the_benchmarks_cells(cell):
         if report["kernel"] in ("take_moments", "take_sums", "apply"):
             assert report["loads"] == [128], report
             assert report["stores"] == [128] * (report["kernel"] == "apply"), report
+
+
+def test_quantised_norms_on_the_benchmarks_cells():
+    reports = reports_for("sm_90", ["int8:bfloat16:4096", "float8:float32:1024"])
+    assert [report["kernel"] for report in reports] == ["forward"] * 4
+    for report in reports:
+        assert not (report["spilled"] or report["recompiled"] or report["float64"]), report
+        assert report["loads"] == [128], report
 
 
 def test_the_width_sharded_phases():

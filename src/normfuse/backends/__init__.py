@@ -1,5 +1,6 @@
 """The back ends. Each is a package with `describe` and `bind`, imported on first use."""
 
+import functools
 import importlib
 import threading
 import warnings
@@ -11,7 +12,7 @@ import torch
 
 from normfuse.backends import reference
 from normfuse.backends.errors import KernelError, UnavailableError
-from normfuse.ops.declaration import Launcher, Operation
+from normfuse.ops.declaration import Launcher, Operation, Shape
 
 NAMES = ("cpu", "triton", "reference")
 NATIVE = {"cpu": "cpu", "cuda": "triton"}  # by device type; ROCm devices are "cuda" too
@@ -95,14 +96,19 @@ def _with_bytes(place: int, launch: Launcher) -> Launcher:
 def _folding(operation: Operation, names: Sequence[str | None], launch: Launcher) -> Launcher:
     """Gives the tensors the shapes of the operation's layout. A result's is always a view."""
     kinds = [operation.describe(name)[0] if name else None for name in names]
-    folded = {per for per in kinds if per in ("element", "column", "sample")}
 
-    def fold(*tensors: Any) -> None:
-        shape = tuple(tensors[0].shape)
-        shapes = {per: operation.folded(per, shape) for per in folded}
-        targets = map(shapes.get, kinds)  # type: ignore[arg-type]
-        pairs = zip(tensors, targets, strict=True)
-        launch(*[t if to is None or t.shape == to else t.reshape(to) for t, to in pairs])
+    @functools.lru_cache(64)
+    def targets(shape: torch.Size) -> list[tuple[int, Shape]]:
+        folds = [(i, per) for i, per in enumerate(kinds) if per in ("element", "column", "sample")]
+        shapes = [(index, operation.folded(per, tuple(shape))) for index, per in folds]
+        return [(index, to) for index, to in shapes if to is not None]
+
+    def fold(*given: Any) -> None:
+        tensors = list(given)
+        for index, to in targets(given[0].shape):
+            if given[index].shape != to:
+                tensors[index] = given[index].reshape(*to)
+        launch(*tensors)
 
     return fold
 

@@ -98,6 +98,8 @@ class ScaledAddNorm(modulation.BySample, AddNorm):
 
     def arrange(self, operands: Operands) -> Operands:
         operands = super().arrange(operands)
+        if operands[0].is_nested:  # nothing expands to its shape, and the reference needs no help
+            return operands
         shape = tuple(operands[0].shape)
         if self.broadcast == "input":
             shape = self.shape_of_sum("normfuse", *operands[:2])

@@ -23,6 +23,7 @@ class Operation(NamedTuple):
     # Its own rows, width and span, in place of the device's shapes. A span is the positions of an
     # image, the columns of a group, the tokens of a sample, or the heads of a token.
     shapes: Sequence[tuple[int, int, int]] = ()
+    quantized: torch.dtype | None = None  # it then has no backward, and writes a byte an element
 
 
 _CONVNEXT_T = [(8 * side**2, 96 * 56 // side, side**2) for side in (56, 28, 14, 7)]
@@ -31,6 +32,7 @@ _GROUP_NORMS = [(2 * 128**2, 256, 128**2), (256**2, 128, 256**2), (4 * 64**2, 32
 _GROUP_NORM = Operation(
     "group_norm", {"num_groups": 32, "activation": "silu"}, (), 2, 3, "group_norm", _GROUP_NORMS
 )
+_PROMPTS = [(2048, 4096, 0), (512, 4096, 0), (4096, 1024, 0)]  # as a server takes them in
 
 OPERATIONS = {
     "layer_norm": Operation("layer_norm", {}, (), 2, 3),
@@ -59,6 +61,17 @@ OPERATIONS = {
     "rotary_norm": Operation("rotary_rms_norm", {}, (), 2, 3, "rotary", [(65536, 128, 16)]),
     "group_norm": _GROUP_NORM,
     "group_norm_last": _GROUP_NORM,
+    # ViT-B with LayerScale; the gated residual of DiT-B and of Flux, with the norm after it.
+    "layer_scale": Operation(
+        "add_layer_norm", {"return_sum": True}, ("input_bias",), 4, 6, "input_scale",
+        [(4096, 768, 0)],
+    ),
+    "add_adaptive": Operation(
+        "add_adaptive_layer_norm", {"return_sum": True}, ("input_bias",), 4, 6, "input_scale",
+        [(4096, 768, 256), (1024, 3072, 1024)],
+    ),
+    "int8": Operation("rms_norm", {}, (), 1, 0, "quantized", _PROMPTS, torch.int8),
+    "float8": Operation("rms_norm", {}, (), 1, 0, "quantized", _PROMPTS, torch.float8_e4m3fn),
 }  # fmt: skip
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
 
@@ -93,6 +106,11 @@ class Cell(NamedTuple):
             shape = (self.rows // span, self.width, height, span // height)
             options = {**options, "num_groups": math.gcd(self.width, options["num_groups"])}
             more = {"layout": "channels_last" if "last" in self.operation else "dense"}
+        elif self.operation == "layer_scale":
+            more = {"input_scale_shape": (self.width,)}
+        elif self.operation == "add_adaptive":
+            shape, of_sample = ((self.rows // span, each, self.width) for each in (span, 1))
+            more = {"scale_shape": of_sample, "input_scale_shape": of_sample}
         elif self.operation == "adaptive":
             shape, of_scale = ((self.rows // span, each, self.width) for each in (span, 1))
         elif "rotary" in self.operation:  # a view of [samples, tokens, heads, width]
@@ -104,7 +122,7 @@ class Cell(NamedTuple):
             more = {"layout": "heads", "frozen": TABLES}
         elif self.span and "gate" in self.operation:
             options = {**options, "group_size": span}
-        dtype = DTYPES[self.dtype]
+        dtype, more["quantized"] = DTYPES[self.dtype], OPERATIONS[self.operation].quantized
         return Case(
             "bench", function, shape, dtype, options,
             without=without, residual_shape=of_scale, mean=0, **more,

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import normfuse
 from normfuse import functional
+from normfuse.ops.quantization import LIMITS
 from normfuse.tools.bench.grids import OPERATIONS, Cell
 
 EPS = 1e-5
@@ -25,6 +25,14 @@ class Peer(NamedTuple):
     modules: tuple[str, ...] = ()
     trains: bool = True
     own_threads: bool = False
+    compiles: bool = False  # with torch.compile, which takes seconds a cell
+
+
+def _quantize(y: Tensor, dtype: Any) -> tuple[Tensor, Tensor]:
+    wide = y.float()
+    scales = wide.abs().amax(-1, keepdim=True) / LIMITS[dtype]
+    q = wide / scales
+    return (q if dtype.is_floating_point else q.round()).to(dtype), scales
 
 
 def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Function]:
@@ -49,7 +57,21 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
     def group_norm(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
         return F.silu(F.group_norm(x, groups, w, b, EPS))
 
+    def layer_scale(x: Tensor, r: Tensor, w: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        h = r + g * x
+        return layer_norm(h, shape, w, b, EPS), h
+
+    def add_adaptive(
+        x: Tensor, r: Tensor, s: Tensor, t: Tensor, g: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        h = r + g * x
+        return F.layer_norm(h, shape, eps=EPS) * (1 + s) + t, h
+
     return {
+        "layer_scale": layer_scale,
+        "add_adaptive": add_adaptive,
+        "int8": lambda x, w: _quantize(rms_norm(x, shape, w, EPS), torch.int8),
+        "float8": lambda x, w: _quantize(rms_norm(x, shape, w, EPS), torch.float8_e4m3fn),
         "group_norm": group_norm,
         "group_norm_last": group_norm,
         "glu": lambda gate, up: F.silu(gate) * up,
@@ -70,13 +92,18 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
 
 
 def ours(cell: Cell) -> Function:
-    if OPERATIONS[cell.operation].function == "group_norm":
-        groups = cell.case().options["num_groups"]
-        return lambda x, w, b: functional.group_norm(x, groups, w, b, EPS, activation="silu")
+    case = cell.case()
+    function, width = case.callee, cell.width
+    if case.quantized:
+        return lambda x, w: function(x, width, w, EPS)
+    if case.input_scale_shape:
+        return lambda x, r, w, b, g: function(x, r, w, b, EPS, input_scale=g, return_sum=True)
+    if case.function == "group_norm":
+        groups = case.options["num_groups"]
+        return lambda x, w, b: function(x, groups, w, b, EPS, activation="silu")
     if OPERATIONS[cell.operation].shapes:
-        case = cell.case()
         eps = {"eps": EPS} if case.function.endswith("norm") else {}
-        return functools.partial(getattr(normfuse, case.function), **eps, **case.options)
+        return functools.partial(function, **eps, **case.options)
     add_layer_norm, add_rms_norm = functional.add_layer_norm, functional.add_rms_norm
     forms = _forms(functional.layer_norm, functional.rms_norm, cell)
     forms |= {
@@ -92,9 +119,21 @@ def _eager(cell: Cell) -> Function:
 
 
 def _compiled(cell: Cell) -> Function:
+    return _compile(_eager(cell))
+
+
+def _unfused(cell: Cell) -> Function | None:
+    """normfuse's own norm, and then a compiled quantisation."""
+    dtype = OPERATIONS[cell.operation].quantized
+    if dtype is None:
+        return None
+    quantize = _compile(lambda y: _quantize(y, dtype))
+    return lambda x, w: quantize(functional.rms_norm(x, cell.width, w, EPS))
+
+
+def _compile(eager: Any) -> Function:
     # Dynamo counts recompilations by code object. With its own, no cell nears the limit past which
     # torch.compile turns into eager, and none pays for checking the guards of other cells.
-    eager: Any = _eager(cell)
     code = eager.__code__.replace()
     function = types.FunctionType(code, eager.__globals__, closure=eager.__closure__)
     return torch.compile(function, fullgraph=True, dynamic=False)
@@ -178,7 +217,8 @@ def _onnx(cell: Cell, graphs: Mapping[str, tuple[str, str, str]]) -> Function | 
 _ONNX = ("onnx", "onnxruntime")
 PEERS = {
     "eager": Peer(_eager),
-    "compile": Peer(_compiled),
+    "compile": Peer(_compiled, compiles=True),
+    "unfused": Peer(_unfused, compiles=True),
     "onnxruntime": Peer(_onnx_standard, ("cpu",), _ONNX, trains=False, own_threads=True),
     "onnxruntime-skip": Peer(_onnx_skip, ("cpu",), _ONNX, trains=False, own_threads=True),
     "liger": Peer(_liger, ("cuda",), ("liger_kernel",)),

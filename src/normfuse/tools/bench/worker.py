@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import normfuse
 from normfuse import backends
 from normfuse.tools import machine
 from normfuse.tools.bench import clocks, peers
 from normfuse.tools.bench.grids import OPERATIONS, Cell
 from normfuse.tools.bench.results import COPIES, OURS, Measurement
-from normfuse.tools.check.cases import OPERANDS
 from normfuse.tools.check.oracle import excesses
 
 _prepared: dict[Cell, dict[str, peers.Function]] = {}
@@ -33,13 +31,14 @@ def prepare(cell: Cell, device: torch.device, names: Sequence[str]) -> dict[str,
     functions = _prepared[cell] = {OURS: peers.ours(cell)}
     expected = _warm_up(OURS, functions[OURS], tensors, grads)
     failures = {}
+    tolerance = 0.2 if OPERATIONS[cell.operation].quantized else 0.1  # float8 steps by an eighth
     for name in names:
         try:
             function = peers.PEERS[name].make(cell)
             if function is None:
                 continue
             y = _warm_up(name, function, tensors, grads)
-            if cell.operation != "dropout" and not torch.allclose(y, expected, 0.1, 0.1):
+            if cell.operation != "dropout" and not torch.allclose(y, expected, tolerance, 0.1):
                 raise ValueError("its result is wrong")
             functions[name] = function
         except Exception as error:  # a peer's limits must not end the run
@@ -53,7 +52,7 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
     """Check normfuse's results against float64, then time it beside its peers."""
     case, operation = cell.case(), OPERATIONS[cell.operation]
     with backends.use_backend(backends.NATIVE[device.type]):
-        shares = excesses(getattr(normfuse, case.function), *case.build(device))
+        shares = excesses(case.callee, *case.build(device))
     if max(shares.values()) > 1:
         raise ArithmeticError(f"normfuse is inaccurate on {cell}: {shares} of the allowed error")
 
@@ -63,7 +62,7 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
     measurements = []
 
     def time(mode: str, traffic: int, calls: clocks.Calls) -> None:
-        moved = traffic * cell.input_bytes
+        moved = traffic * cell.input_bytes + (cell.rows * cell.width if case.quantized else 0)
         source = torch.ones(moved // 8, device=device)
         target = torch.empty_like(source)
         copies = (lambda: target.copy_(source), lambda: torch.neg(source, out=target))
@@ -77,6 +76,8 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
     with torch.no_grad():
         calls = {name: _inference(name, function, tensors) for name, function in functions.items()}
         time("forward", operation.forward_traffic, calls)
+    if case.quantized:
+        return measurements
     calls = {name: _training(f, tensors, grads) for name, f in functions.items() if _trains(name)}
     time("training", operation.forward_traffic + operation.backward_traffic, calls)
     if device.type == "cuda":
@@ -91,7 +92,7 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
 def _tensors(cell: Cell, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     case = cell.case()
     arguments, grads = case.build(device)
-    tensors = [arguments[name] for name in OPERANDS[case.function] if name in arguments]
+    tensors = [arguments[name] for name in case.operands]
     return tensors, [grad for grad in grads if grad is not None]
 
 
@@ -114,8 +115,9 @@ def _training(
 def _warm_up(
     name: str, function: peers.Function, tensors: list[Tensor], grads: list[Tensor]
 ) -> Tensor:
-    if _trains(name):
+    if _trains(name) and grads:
         _training(function, tensors, grads)()
     with torch.no_grad():
         result = _inference(name, function, tensors)()
-    return torch.as_tensor(result[0] if isinstance(result, tuple) else result)
+    y = torch.as_tensor(result[0] if isinstance(result, tuple) else result)
+    return y.float() * result[1] if y.itemsize == 1 else y
