@@ -177,7 +177,7 @@ def test_the_grids_are_whole():
     assert len(grids.grid(CPU)) == 3 * (5 * 8 + 32)
     gpu = grids.grid(torch.device("cuda"))
     assert len(gpu) == 3 * (5 * 16 + 32)
-    norms = [cell for cell in gpu if not cell.span and cell.operation != "glu"]
+    norms = [cell for cell in gpu if not grids.OPERATIONS[cell.operation].shapes]
     assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in norms) == 5 * 3 * 12
 
 
