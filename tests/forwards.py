@@ -106,7 +106,9 @@ class Base(nn.Module):
     def branch(self, x):
         return self.drop0(self.fc0(x))
 """
-CHILDREN = "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide bare group norm0 norm1 norm2 log0 stack".split()
+CHILDREN = (
+    "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide bare group norm0 norm1 norm2 log0 stack".split()
+)
 
 # {v}, {w} and {u} are variables. {L}, {A}, {D}, {N} and {G} are children: a linear layer, an
 # activation, a dropout, a norm and a logger.

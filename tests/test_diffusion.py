@@ -42,7 +42,10 @@ def step(model, inputs, autocast=False):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in diffusion_models.MODELS],
+    [
+        pytest.param(n, marks=() if n in QUICK else pytest.mark.slow)
+        for n in diffusion_models.MODELS
+    ],
 )
 def test_a_model(name, calls):
     stock, inputs = diffusion_models.tiny(name)
@@ -54,7 +57,9 @@ def test_a_model(name, calls):
     ran = {e.kind for e in report(fused) if e.applied and (e.name, e.kind) not in missed}
     assert ran >= QUICK.get(name, set())
 
-    halves = [step(model, inputs, autocast=True) for model in (fused, stock)]
+    # oneDNN's bfloat16 gradients of such small 3-D convolutions can be garbage, in stock too.
+    with torch.backends.mkldnn.flags(enabled=all(p.ndim < 5 for p in stock.parameters())):
+        halves = [step(model, inputs, autocast=True) for model in (fused, stock)]
     assert halves[0][0].dtype == halves[1][0].dtype
     ours, theirs = (errors((y.float(), grads), expected) for y, grads in halves)
     assert ours[0] < 2 * theirs[0] + 0.01 and ours[1] < 3 * theirs[1] + 0.1

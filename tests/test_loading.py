@@ -144,7 +144,7 @@ def test_diffusers_block_has_branches_between_its_additions_and_norms(cross):
 def test_the_report_on_a_vae():
     vae = diffusers.AutoencoderKL(block_out_channels=(32,))
     text = " ".join(str(report(accelerate(vae))).split())
-    assert "group_norm 0 18" in text and text.count("normfuse has no kernel for it") == 1
+    assert "group_norm 27 0 a SiLU" in text and text.count("attention code of its own") == 1
     assert "Nothing to fuse" in str(report(nn.Linear(2, 2)))
 
 

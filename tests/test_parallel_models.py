@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from normfuse import accelerate, report
-from normfuse.accelerate import norms
+from normfuse.accelerate.rules import sums
 from normfuse.runtime import activation
 
 
@@ -73,7 +73,7 @@ def on_training(kind, wrapper, early, folder):
     model, ran = wrapped(copy.deepcopy(stock)), []
     with pytest.MonkeyPatch.context() as patch:
         lift_limits(patch)
-        counted(norms, "add_layer_norm" if kind == "bert" else "add_rms_norm")
+        counted(sums, "add_layer_norm" if kind == "bert" else "add_rms_norm")
         counted(activation, "activate")
         train(model, slice(dist.get_rank(), None, 2))
     train(stock, slice(None))

@@ -104,7 +104,7 @@ def _of_forward(child: Any) -> str:
     if not is_leaf(child) or next(child.parameters(), None) is not None or stock.is_torchs(forward):
         return "other"
     found = _curves.get(child, forward, torch.is_autocast_enabled("cuda"), _probe_curve)[0]
-    return found if found in GATES else "other"
+    return found if found in (*GATES, "identity") else "other"
 
 
 def _probe_curve(spy: Spy, autocast_on_gpu: bool) -> str:
@@ -114,6 +114,8 @@ def _probe_curve(spy: Spy, autocast_on_gpu: bool) -> str:
     x = (probing.noise(2, 3, 50) * scales).requires_grad_()
     with probing.unchanged(x), audit:
         y = forward(x)
+    if y is x and not audit.names:
+        return "identity"  # as stochastic depth is, at a rate of zero or in eval
     if autocast_on_gpu and not audit.names <= {"gelu", "silu", "sigmoid"}:
         raise Declined("autocast may run a part of it in float32")
     ones = torch.ones_like(x)

@@ -54,7 +54,7 @@ class Links:
                 self._link(operand, node, self._effect(evaluated[evaluated.index(operand) + 1 :]))
         for statement in facts.following:
             name, value = flow.assigned(statement), getattr(statement, "value", None)
-            if name and value in sites and name not in facts.shared[statement]:
+            if name and value and value in sites and name not in facts.shared[statement]:
                 self._follow(statement, name, value)
 
     def _link(self, giver: ast.AST, taker: ast.AST, between: Effect, shared: bool = False) -> None:

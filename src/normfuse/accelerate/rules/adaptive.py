@@ -113,7 +113,9 @@ def _modulated(frame: Frame, x: Any, scale: Any, sigmoid: bool) -> _Modulated | 
     return _Modulated(frame, source, x.norm, x.form, scale, sigmoid)
 
 
-def _on_call(frame: Frame, callee: Callee, x: Any) -> _NormedSum | None:
+def _on_call(frame: Frame, callee: Callee, x: Any) -> Deferred | None:
+    if callee.role == "sigmoid":
+        return Branch(frame, computed(x)).then(callee, function="sigmoid")
     if not isinstance(x, Sum) or callee.args or callee.kwargs:
         return None
     form = x.form_of(callee.function, x.is_shared)

@@ -15,8 +15,9 @@ from normfuse.accelerate.roles import GATES, Callee
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime import activation
 
-# The live results of activations: true for the kernel's, which a linear layer need not save.
+# The live results of activations: true for a kernel's, which a linear layer need not save.
 activated = WeakIdKeyDictionary()
+GATED = "gated"  # in place of True, for the product of a gated MLP
 
 
 @dataclass(eq=False)

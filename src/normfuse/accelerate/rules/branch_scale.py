@@ -55,11 +55,11 @@ def _on_call(frame: Frame, callee: Callee, x: Any) -> Scaled | None:
 
 
 def _probe(spy: Spy, call: None) -> tuple[str]:
-    """The name of the vector, if the forward is its input times that and nothing else."""
+    """The name of the tensor, if the forward is its input times that and nothing else."""
     x, scale, names = probing.noise(3, 8), probing.noise(8, seed=1), list[str]()
 
     def substitute(path: str, value: object) -> Tensor:
-        if not isinstance(value, Tensor) or value.ndim != 1:
+        if not isinstance(value, Tensor):
             raise Declined(f"it reads {path}")
         names.append(path)
         return scale

@@ -14,7 +14,7 @@ from normfuse.accelerate.rewriting import calls, flow
 from normfuse.accelerate.rewriting.deferred import computed
 from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
 from normfuse.accelerate.rewriting.links import Effect
-from normfuse.accelerate.rules.branch import Branch
+from normfuse.accelerate.rules.branch import GATED, Branch, activated
 from normfuse.runtime import activation
 from normfuse.runtime.private.modules import is_watched
 
@@ -28,12 +28,13 @@ def _on_product(frame: Frame, left: Any, right: Any) -> Tensor | None:
             alike = swap.served(up) and (up.shape, up.device) == (gate.shape, gate.device)
             if alike and swap.in_order(gate) and swap.in_order(up):
                 swap.note(frame.module, "mlp")
-                return _gated(frame, gate, up, first.function)
+                activated[result := _gated(frame, gate, up, first.function)] = GATED
+                return result
     return None
 
 
 def _gated(frame: Frame, gate: Tensor, up: Tensor, function: str) -> Tensor:
-    (packed, first, second), frame.halves = frame.halves or (None, None, None), None
+    (packed, first, second), frame.halves = frame.halves or (gate, None, None), None
     if {id(gate), id(up)} == {id(first), id(second)} and not (is_watched(gate) or is_watched(up)):
         return activation.gate_halves(overwritten.safe_to_save(packed), function, gate is first)
     return activation.gate(overwritten.safe_to_save(gate), up, function)

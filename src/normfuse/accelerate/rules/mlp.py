@@ -17,11 +17,11 @@ from normfuse.accelerate.rewriting.deferred import computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
 from normfuse.accelerate.rewriting.outline import Outline, Step
 from normfuse.accelerate.roles import GATES, GELUS, Callee
-from normfuse.accelerate.rules.branch import Branch, activated
+from normfuse.accelerate.rules.branch import GATED, Branch, activated
 from normfuse.accelerate.swap import Finding
 from normfuse.runtime import activation
 from normfuse.runtime.private.calls import UnobservingMode
-from normfuse.runtime.private.modules import is_compiled, is_hooked
+from normfuse.runtime.private.modules import is_compiled, is_hooked, registered
 
 _LETTERS = {"linear": "L", "dropout": "D", "identity": "", "relu": "R"}
 _LETTERS |= dict.fromkeys(GELUS.values(), "G") | {"silu": "a"}
@@ -48,12 +48,17 @@ def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
             return None
         inner = roles.beneath_wrappers(child)
         if inner in ("relu", *GELUS.values()) or (
-            inner in ("linear", "dropout") and computed(x) in activated
+            inner in ("linear", "dropout") and _follows_activation(child, computed(x))
         ):
             calls.announce(frame, callee, x := computed(x))
             with _Inside(frame):
                 return child(x, *callee.args, **callee.kwargs)
     return None
+
+
+def _follows_activation(child: nn.Module, x: Any) -> bool:
+    # For an adapter's thin product alone, a gated product is too costly to compute again.
+    return x in activated and not (activated[x] is GATED and "base_layer" in registered(child))
 
 
 class _Inside(UnobservingMode):
@@ -91,11 +96,12 @@ def _letters(steps: Sequence[Step]) -> tuple[str, list[Any]]:
     return "".join(letter for letter, _ in found), [callee for _, callee in found]
 
 
-def _activated_width(outline: Outline, module: object) -> object:
-    """The width of a module's result, if it ends with a linear layer and a GELU."""
+def _activated_widths(outline: Outline, module: object) -> Sequence[object]:
+    """What width a module's result may have, if it ends with a linear layer and an activation."""
     letters, callees = _letters(outline.of(module)) if isinstance(module, nn.Module) else ("", [])
-    found = re.search("LGD?$", letters)
-    return found and getattr(callees[found.start()], "out_features", None)
+    found = re.search("L(G|gL?)D?$", letters)
+    width = found and getattr(callees[found.start()], "out_features", None)
+    return () if not width else (width, width / 2) if "g" in letters else (width,)
 
 
 def _examine(outline: Outline) -> list[Finding]:
@@ -110,7 +116,7 @@ def _examine(outline: Outline) -> list[Finding]:
     for found in re.finditer("(^|[xa])D?L", letters):
         before = callees[found.start()] if found[1] else outline.previous
         width = getattr(callees[found.end() - 1], "in_features", None)
-        if width and _activated_width(outline, before) == width:
+        if width in _activated_widths(outline, before):
             return [Finding("mlp", True)]
     if other := re.search("L+([aR])D?L", letters):
         callee = callees[other.start(1)]

@@ -68,7 +68,7 @@ def _recognised(helper: Any, args: Any, kwargs: Any, operands: list[Any]) -> Rot
     dtypes = [x.form.out_dtype if isinstance(x, Normed) else x.dtype for x in operands]
     described, device = rotations.operands_of(tensors, dtypes), tensors[0].device
     return rotations.recognised(
-        helper, Call(described, *places, device, swap.autocast_dtype(device))
+        helper, Call(described, places[0], places[1], device, swap.autocast_dtype(device))
     )
 
 
@@ -136,7 +136,10 @@ def _match(node: ast.expr, body: Body) -> Site | None:
 
 def _likely_calls(node: ast.Call) -> Iterator[tuple[Any, Any]]:
     """The call with tensors in place of its variables. The last two, or a pair, are the tables."""
-    given = {**dict(enumerate(node.args)), **{k.arg: k.value for k in node.keywords if k.arg}}
+    given: dict[Any, ast.expr] = {
+        **dict(enumerate(node.args)),
+        **{k.arg: k.value for k in node.keywords if k.arg},
+    }
     values: dict[Any, Any] = {n: v.value for n, v in given.items() if isinstance(v, ast.Constant)}
     unknown = [name for name in given if name not in values]
     for rank, width, paired in itertools.product((3, 2, 4), (8, 4), (False, True)):

@@ -78,7 +78,7 @@ def _glue_seconds(step: Callable[[], None], device: torch.device) -> float:
             step()
         counts: dict[str, int] = defaultdict(int)
         for event in profiler.events():
-            if event.device_type == torch.autograd.DeviceType.CPU and not _HEAVY.search(event.name):
+            if event.device_type.name == "CPU" and not _HEAVY.search(event.name):
                 counts[event.name] += 1
                 key = event.name, counts[event.name]
                 own = event.self_cpu_time_total
