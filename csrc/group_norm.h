@@ -17,16 +17,16 @@
 
 namespace normfuse::NORMFUSE_ISA {
 
-// z / (1 + exp(-z)) as it stands, which takes two thirds of the steps of a gate. SiLU's slope can
-// do without the relative precision of 1 - sigmoid(z).
+// z / (1 + exp(-z)) as it stands, which takes two thirds of the steps of a gate.
 NORMFUSE_INLINE Curve direct_silu(Vec z) {
   constexpr float kFar = 69;                   // past it, exp(-|z|) is under 2^-99
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
   const Vec near = smaller(splat(kFar), z), whole = fma(near, splat(-kLog2E), splat(kRounder));
   const Vec part = fma(near, splat(-kLog2E), kRounder - whole);
-  const Vec divisor = fma(power_near_one(part), (Vec)((Bits)whole << 23), splat(1));
-  const Vec share = z < -kFar ? Vec{} : 1 / divisor;
-  return {z < -kFar ? Vec{} : z / divisor, fma(z * share, 1 - share, share)};
+  const Vec fraction = power_near_one(part), binade = (Vec)((Bits)whole << 23);
+  const Vec divisor = fma(fraction, binade, splat(1)), share = 1 / divisor;
+  const Vec rest = fraction * binade * share;  // 1 - share would cancel
+  return {z < -kFar ? Vec{} : z / divisor, z < -kFar ? Vec{} : fma(near * share, rest, share)};
 }
 
 template <class S>

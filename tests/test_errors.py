@@ -182,6 +182,32 @@ def test_the_library_itself_refuses_what_would_overrun(spoil):
             bind(f"{names},unheard_of", *options)
 
 
+def test_the_library_refuses_the_same_for_groups_scales_and_bytes():
+    module, x = cpu.load().module, torch.ones(2, 4, 8)
+    named = {name: x.clone() for name in "input residual y h dy dinput".split()}
+    grouped = {"layout": "channels_last", "groups": 2}
+    scalars, each = {"input_scale_per": "scalar", "saved": "h"}, torch.ones(8)
+    for bind, names, options, others in (
+        (module.bind_group_norm_forward, "input,y", grouped, {"stats": torch.ones(12)}),
+        (module.bind_group_norm_backward, "input,dy,dinput", grouped, {"stats": torch.ones(12)}),
+        (module.bind_norm_forward, "input,residual,y", scalars, {"input_scale": each}),
+        (module.bind_norm_backward, "dy,h,input", scalars, {"stats": each, "dinput_scale": -each}),
+        (
+            module.bind_norm_forward, "input", {"quantization": "torch.int8"},
+            {"y": x.to(torch.int8), "scales": -each},
+        ),
+    ):  # fmt: skip
+        given = {name: named[name] for name in names.split(",")} | others
+        settings = {"isa": "baseline", "width": 8, **options}
+        function = bind(",".join(given), *(word for pair in settings.items() for word in pair))
+        function(*given.values())
+        for name, tensor in given.items():
+            short, stepped = tensor[1:], tensor.repeat_interleave(2, -1)[..., ::2]
+            for spoiled in (short, stepped, tensor.double(), None):
+                with pytest.raises(ValueError, match="normfuse: expected"):
+                    function(*(given | {name: spoiled}).values())
+
+
 def test_a_forced_backend_never_falls_back():
     with pytest.raises(ValueError, match="name is 'gpu', expected one of"), use_backend("gpu"):
         pass

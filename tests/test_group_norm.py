@@ -117,6 +117,18 @@ def test_constant_groups_overflow_and_nan(target, layout):
     assert y[3:9].isnan().all() and y[9:].isfinite().all()
 
 
+def test_silu_and_its_slope_far_out(kernels):
+    z = torch.cat([torch.linspace(-20, 20, 161), torch.tensor([-1e30, -1e4, -88, 88, 1e4, 1e30])])
+    z, exact = (t.requires_grad_() for t in (z.to(kernels.device, copy=True), z.double()))
+    # A constant group gives its bias to the activation.
+    y = group_norm(torch.ones_like(z)[None], 1, None, z, activation="silu")[0]
+    for got, expected in (
+        (y, F.silu(exact)),
+        (*torch.autograd.grad(y.sum(), z), *torch.autograd.grad(F.silu(exact).sum(), exact)),
+    ):
+        assert_close(got.double().cpu(), expected, rtol=4e-7, atol=1e-7)
+
+
 def test_groups_of_one_value_and_no_channels(target):
     x, weight = target.randn(3, 4, grad=True), target.randn(4)
     y = group_norm(x, 4, weight)

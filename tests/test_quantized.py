@@ -118,6 +118,15 @@ def test_a_gradient_is_refused_with_nothing_written(target, warm):
     assert not out.any()
 
 
+def test_a_refused_call_draws_no_seed():
+    x, norm = torch.ones(2, 8), quantized(add_rms_norm, INT8)
+    norm(x, x, dropout_p=0.5)
+    state = torch.get_rng_state()
+    with pytest.raises(RuntimeError, match="residual requires a gradient"):
+        norm(x, x.clone().requires_grad_(), dropout_p=0.5)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 X = torch.ones(2, 8)
 
 

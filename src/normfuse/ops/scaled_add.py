@@ -50,7 +50,8 @@ class ScaledAddNorm(modulation.BySample, AddNorm):
             per, place = "scalar", cls.names().index("input_scale")
             dtypes, wide = fields["dtypes"], torch.promote_types(input_scale.dtype, torch.float32)
             fields["dtypes"] = (*dtypes[:place], wide, *dtypes[place + 1 :])
-        elif own is not None and any(size != 1 for size in own[:-1]):
+        elif own is not None and (own in [*sizes.values()] or any(n != 1 for n in own[:-1])):
+            # Shaped as the scale is, a batch of one runs as any other batch does.
             per, sizes["input_scale"] = "sample", own
         layout, split = modulation.layout_for([*sizes.values()], shape) if sizes else ("rows", 0)
         return fields | {

@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from normfuse import backends
-from normfuse.ops import dropout, quantization, reference
+from normfuse.ops import dropout, reference
 from normfuse.ops.declaration import Operands, Operation
 from normfuse.runtime import autograd, schemas, strides
 from normfuse.runtime.private.calls import increment_version
@@ -23,11 +23,13 @@ Results = tuple[Tensor, ...]
 
 # Up to this many elements, the CPU works statistics out again sooner than torch allocates them.
 _SMALL = 1 << 17
+_NO_GRADIENT = "normfuse: a quantised result cannot give a gradient"
 
 
 # The steps of every call. `forward` sets y and any other outputs.
 _RUN = """
     def run({operands} out, seed):
+        {refusal}
         if {prepares} or out is not None:
             ({operands}), seed = call.prepare(({operands}), out, seed)
         if is_grad_enabled() and ({trains}):
@@ -63,11 +65,14 @@ class Call:
         forward, scope = self._forward_source(train=False)
         if small := self.backend == "cpu" and not operation.quantizes and operation.without_stats():
             scope["small"] = self._instead(small)
+        trains = each("{}.requires_grad", filter(operation.dtype, operation.names()), " or ")
+        refusal = f"if is_grad_enabled() and ({trains}): raise RuntimeError({_NO_GRADIENT!r})"
         source = _RUN.format(
+            refusal=refusal if operation.quantizes else "",
             operands=listed(operation.names()),
             prepares=self._prepares(),
-            trains=each("{}.requires_grad", filter(operation.dtype, operation.names()), " or "),
-            inspects=self._inspects or operation.quantizes,
+            trains=trains,
+            inspects=self._inspects,
             chosen=f"small if input.numel() <= {_SMALL} else call" if small else "call",
             forward=forward,
             outputs=listed(operation.outputs),
@@ -93,8 +98,6 @@ class Call:
     def for_training(self, operands: Operands, out: Tensor | None) -> tuple["Call", Operands]:
         """A call and operands whose saved tensors will serve backward."""
         call = self
-        if self.operation.quantizes:
-            quantization.check("normfuse", dict(zip(self.operation.names(), operands, strict=True)))
         if self._inspects and not self._y_determines_n(operands):
             call = self._instead(self.operation.without_save_output())
         if out is not None:
