@@ -104,11 +104,17 @@ def _activated_widths(outline: Outline, module: object) -> Sequence[object]:
     return () if not width else (width, width / 2) if "g" in letters else (width,)
 
 
+def _has_matrices(module: nn.Module) -> bool:
+    """False for a gated norm, whose code looks the same."""
+    layers = any("in_features" in vars(each) for each in module.modules())
+    return layers or any(len(getattr(p, "ds_shape", p.shape)) > 1 for p in module.parameters())
+
+
 def _examine(outline: Outline) -> list[Finding]:
     letters, callees = _letters(outline.steps)
     if re.search("[Lxa]G|LRD", letters):
         return [Finding("mlp", True)]
-    if "g" in letters:
+    if "g" in letters and _has_matrices(outline.module):
         gate = callees[letters.index("g")]
         if isinstance(gate, nn.Module) and is_hooked(gate):
             return [Finding("mlp", True, "its activation has a hook, so it is called", idle=True)]

@@ -1,7 +1,9 @@
 """The limit of a kernel's speed: reading and writing what it must, and computing nothing."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -11,24 +13,58 @@ from torch import Tensor
 from normfuse import backends
 from normfuse.ops.declaration import Launcher, Operation
 from normfuse.runtime import bound
+from normfuse.tools.bench.grids import OPERATIONS, Cell
 
-# By the number of inputs: the quickest operator that reads them all. Each result is one of its
-# inputs, so the values stay numbers.
-_OPERATORS: dict[int, Any] = {2: torch.maximum, 3: torch.clamp}
+_FAMILIES = ("", "glu", "rotary")  # whose tensors of the input's size all have one shape
 
 
 def move(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """Read each input once and write each output once. All have one shape and one dtype."""
+    """Read each input once and write each output once, by torch's quickest operators for that."""
+    if all(tensor.is_contiguous() for tensor in (*inputs, *outputs)):
+        inputs, outputs = ([tensor.view(-1) for tensor in each] for each in (inputs, outputs))
     inputs, outputs = ([_words(tensor) for tensor in each] for each in (inputs, outputs))
     for index, output in enumerate(outputs):
         own = inputs[index :: len(outputs)] or inputs[-1:]
-        _OPERATORS[max(len(own), 2)](*own * (2 if len(own) == 1 else 1), out=output)
+        operator: Any = (torch.neg, torch.sub, torch.addcmul)[len(own) - 1]
+        operator(*own, out=output)
 
 
 def _words(tensor: Tensor) -> Tensor:
     """The same bytes, four at a time, so that torch converts nothing."""
-    whole = tensor.stride(-1) == 1 and tensor.shape[-1] * tensor.itemsize % 4 == 0
-    return tensor.detach().view(torch.int32 if whole or tensor.itemsize == 4 else torch.int16)
+    if tensor.itemsize == 4:
+        return tensor
+    pairs = tensor.stride(-1) == 1 and tensor.shape[-1] % 2 == 0
+    return tensor.view(torch.float32 if pairs else torch.int16)
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: tuple[int, int, int], *tensors: Tensor) -> Any:
+        inputs = [t for t in tensors if t.shape == tensors[0].shape]
+        outputs = [torch.empty_like(inputs[0]) for _ in range(plan[0] - len(inputs))]
+        move(inputs, outputs)
+        ctx.plan = plan
+        ctx.save_for_backward(*tensors)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        (_, traffic, written), tensors = ctx.plan, ctx.saved_tensors
+        gradients = [torch.empty_like(incoming[0]) for _ in range(written)]
+        move([*incoming, *tensors][: traffic - written], gradients)
+        large = itertools.cycle(gradients)
+        shape = tensors[0].shape
+        return None, *[next(large) if t.shape == shape else torch.empty_like(t) for t in tensors]
+
+
+def for_cell(cell: Cell) -> Callable[..., Any] | None:
+    """An autograd Function that takes the cell's tensors, and moves the bytes that it counts."""
+    operation = OPERATIONS[cell.operation]
+    if operation.family not in _FAMILIES:
+        return None
+    written = 2 if operation.family == "glu" else 1  # an addition's operands share a gradient
+    plan = (operation.forward_traffic, operation.backward_traffic, written)
+    return functools.partial(_Moved.apply, plan)
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ OPERATIONS = {
     "layer_norm": Operation("layer_norm", {}, (), 2, 3),
     "rms_norm": Operation("rms_norm", {}, (), 2, 3),
     "add_layer_norm": Operation("add_layer_norm", {}, (), 3, 3),
+    "add_layer_norm_no_bias": Operation("add_layer_norm", {}, ("input_bias",), 3, 3),
     "add_rms_norm": Operation("add_rms_norm", {"return_sum": True}, ("input_bias",), 4, 4),
     "dropout": Operation("add_layer_norm", {"dropout_p": 0.1}, (), 3, 4, "dropout"),
     "channels": Operation("channel_layer_norm", {"dim": 1}, (), 2, 3, "channels", _CONVNEXT_T),

@@ -80,6 +80,7 @@ def _forms(layer_norm: Function, rms_norm: Function, cell: Cell) -> dict[str, Fu
         "layer_norm": lambda x, w, b: layer_norm(x, shape, w, b, EPS),
         "rms_norm": lambda x, w: rms_norm(x, shape, w, EPS),
         "add_layer_norm": lambda x, r, c, w, b: layer_norm(x + c + r, shape, w, b, EPS),
+        "add_layer_norm_no_bias": lambda x, r, w, b: layer_norm(x + r, shape, w, b, EPS),
         "add_rms_norm": add_rms_norm,
         "dropout": lambda x, r, c, w, b: layer_norm(F.dropout(x + c, 0.1) + r, shape, w, b, EPS),
         # As timm does, it returns a channels-last view, and is spared the copy back.
@@ -108,6 +109,7 @@ def ours(cell: Cell) -> Function:
     forms = _forms(functional.layer_norm, functional.rms_norm, cell)
     forms |= {
         "add_layer_norm": lambda x, r, c, w, b: add_layer_norm(x, r, w, b, EPS, input_bias=c),
+        "add_layer_norm_no_bias": lambda x, r, w, b: add_layer_norm(x, r, w, b, EPS),
         "add_rms_norm": lambda x, r, w: add_rms_norm(x, r, w, EPS, return_sum=True),
         "dropout": lambda x, r, c, w, b: add_layer_norm(x, r, w, b, input_bias=c, dropout_p=0.1),
     }
@@ -172,6 +174,7 @@ def _onnx_standard(cell: Cell) -> Function | None:
             "y",
             "t = Add(x, c) h = Add(t, r) y = LayerNormalization(h, w, b)",
         ),
+        "add_layer_norm_no_bias": ("x r w b", "y", "h = Add(x, r) y = LayerNormalization(h, w, b)"),
         "add_rms_norm": ("x r w", "y h", "h = Add(x, r) y = RMSNormalization(h, w)"),
     }
     return _onnx(cell, graphs)
@@ -181,6 +184,11 @@ def _onnx_skip(cell: Cell) -> Function | None:
     skip, eps = "com.microsoft.Skip", f"<epsilon = {EPS:f}>"
     graphs = {
         "add_layer_norm": ("x r c w b", "y", f"y = {skip}LayerNormalization{eps}(x, r, w, b, c)"),
+        "add_layer_norm_no_bias": (
+            "x r w b",
+            "y",
+            f"y = {skip}LayerNormalization{eps}(x, r, w, b)",
+        ),
         "add_rms_norm": (
             "x r w",
             "y h",

@@ -1,5 +1,6 @@
 """Results as tables and as a chart."""
 
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median, quantiles
@@ -8,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from normfuse.tables import table
-from normfuse.tools.bench.grids import OPERATIONS
+from normfuse.tools.bench.grids import OPERATIONS, Cell
 from normfuse.tools.bench.results import Measurement, Race, Results, geometric_mean
 
 _MODES = {"forward": "forward", "training": "forward + backward", "backward": "backward"}
@@ -35,6 +36,9 @@ def tables(results: Results) -> Iterator[Table | Text]:
     if summary:
         columns = ("", "cells", "geometric mean", "worst", "in")
         yield table("Against the fastest peer in each cell", columns, summary)
+    if rows := list(_limits(results)):
+        columns = ("", "cells", "geometric mean", "worst", "in")
+        yield table("Time over the bytes alone, from a million elements", columns, rows)
     yield from map(race_table, results.races)
     yield Text(", ".join(f"{name}: {value}" for name, value in results.machine.items()))
     for name, reason in results.skipped.items():
@@ -88,6 +92,18 @@ def _groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
             group = [m for m in measurements if m.ratios and _family(m) == family]
             if group:
                 yield f"{family and family + ', '}{_MODES[mode]}, {clock} time", group
+
+
+def _limits(results: Results) -> Iterator[tuple[object, ...]]:
+    groups: dict[str, list[tuple[float, Cell]]] = {}
+    for mode, clock, measurements in results.series():
+        for m in measurements:
+            if m.over_bytes and m.cell.rows * m.cell.width >= 1e6:
+                title = f"{_family(m) or 'norms'}, {m.cell.dtype}, {_MODES[mode]}, {clock} time"
+                groups.setdefault(title, []).append((m.over_bytes, m.cell))
+    for title, group in sorted(groups.items()):
+        mean, (worst, cell) = statistics.geometric_mean(each for each, _ in group), max(group)
+        yield title, len(group), f"{mean:.2f}", f"{worst:.2f}", cell
 
 
 def _family(measurement: Measurement) -> str:

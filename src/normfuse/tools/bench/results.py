@@ -11,6 +11,7 @@ from normfuse.tools.bench.grids import Cell
 
 FORMAT = 1
 OURS = "normfuse"
+BYTES = "bytes alone"  # the limit, which is no peer
 COPIES = ("copy", "negate")  # two ways to move the bytes; the faster is the yardstick
 _KINDS = {
     dict: "an object", list: "a list", str: "text", int: "an integer", float: "a number",
@@ -30,7 +31,7 @@ class Measurement(NamedTuple):
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.rounds if name != OURS and name not in COPIES]
+        peers = [name for name in self.rounds if name not in (OURS, BYTES, *COPIES)]
         return min(peers, key=self.seconds, default=None)
 
     @property
@@ -42,6 +43,12 @@ class Measurement(NamedTuple):
     @property
     def ratio(self) -> float:
         return statistics.median(self.ratios)
+
+    @property
+    def over_bytes(self) -> float | None:
+        """normfuse's time over that of moving the bytes alone, if that was measured."""
+        pairs = zip(self.rounds[OURS], self.rounds.get(BYTES, ()), strict=False)
+        return statistics.median(a / b for a, b in pairs) if BYTES in self.rounds else None
 
     @property
     def copy_seconds(self) -> float:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from normfuse import backends
 from normfuse.tools import machine
-from normfuse.tools.bench import clocks, peers
+from normfuse.tools.bench import bytes_alone, clocks, peers
 from normfuse.tools.bench.grids import OPERATIONS, Cell
-from normfuse.tools.bench.results import COPIES, OURS, Measurement
+from normfuse.tools.bench.results import BYTES, COPIES, OURS, Measurement
 from normfuse.tools.check.oracle import excesses
 
 _prepared: dict[Cell, dict[str, peers.Function]] = {}
@@ -57,6 +57,8 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
         raise ArithmeticError(f"normfuse is inaccurate on {cell}: {shares} of the allowed error")
 
     functions = _prepared.pop(cell)
+    if limit := bytes_alone.for_cell(cell):
+        functions[BYTES] = limit
     tensors, grads = _tensors(cell, device)
     own_threads = [name for name, peer in peers.PEERS.items() if peer.own_threads]
     measurements = []
@@ -97,7 +99,7 @@ def _tensors(cell: Cell, device: torch.device) -> tuple[list[Tensor], list[Tenso
 
 
 def _trains(name: str) -> bool:
-    return name == OURS or peers.PEERS[name].trains
+    return name in (OURS, BYTES) or peers.PEERS[name].trains
 
 
 def _inference(name: str, function: peers.Function, tensors: list[Tensor]) -> Callable[[], Any]:
