@@ -140,7 +140,7 @@ class BackwardKernel {
       const Row dy = row_of(dys, first + r), saved = row_of(saveds, first + r);
       const auto normalized = normalizer<Form>(tile, r);
       const auto step = [&](Index column, auto extent, Pack& total, Pack& dot) NORMFUSE_LAMBDA {
-        if (fetches) S::prefetch(row_of(dinputs, first + r), column);
+        if (fetches) S::prefetch_tile(row_of(dinputs, first + r), column, width);
         Pack incoming = S::load(dy, column, extent), h = S::load(saved, column, extent);
         if constexpr (gated) {
           const Pack z = S::load(row_of(factors, first + r), column, extent);
@@ -211,13 +211,13 @@ class BackwardKernel {
 #pragma GCC unroll 1
         for (int r = from; r < from + count; ++r) {
           const Index row = first + r;
-          S::prefetch(row_of(dys, row + ahead), column);
-          S::prefetch(row_of(saveds, row + ahead), column);
+          S::prefetch_tile(row_of(dys, row + ahead), column, width);
+          S::prefetch_tile(row_of(saveds, row + ahead), column, width);
           const Pack incoming = S::load(row_of(dys, row), column, extent);
           const Pack saved = S::load(row_of(saveds, row), column, extent);
           Gated gate{};
           if constexpr (gated) {
-            S::prefetch(row_of(factors, row + ahead), column);
+            S::prefetch_tile(row_of(factors, row + ahead), column, width);
             gate = evaluate(options.function, S::load(row_of(factors, row), column, extent),
                             get(shares + r * padded(width) + column));
           }
@@ -232,7 +232,7 @@ class BackwardKernel {
           Pack dh = fma(n, both(tile.minus_mean_gn[r]), g) *
                     both(scaled ? tile.own_rstd[r] : tile.rstd[r]);
           if (may_add && !(saves_n && usual) && dhs.data) {
-            S::prefetch(row_of(dhs, row + ahead), column);
+            S::prefetch_tile(row_of(dhs, row + ahead), column, width);
             dh = dh + S::load(row_of(dhs, row), column, extent);
           }
           if (may_add && has_dresidual) {
@@ -245,7 +245,7 @@ class BackwardKernel {
           if (gates_first) dh = dh * gate.value;
           if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
           if (scaled && inputs.data) {
-            S::prefetch(row_of(inputs, row + ahead), column);
+            S::prefetch_tile(row_of(inputs, row + ahead), column, width);
             Pack branch = S::load(row_of(inputs, row), column, extent);
             if (!usual && input_bias.data)
               branch = branch + get((const float*)input_bias.data + column);

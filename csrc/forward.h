@@ -46,9 +46,8 @@ class ForwardKernel {
             [&](auto form) NORMFUSE_LAMBDA { measure<decltype(form)>(call, tile, scratch); });
       } else if constexpr (add) {
         const Columns& parameter = call.input_bias.data ? call.input_bias : call.weight;
-        // Usually a post-norm block, with a bias and no sum returned, or a bare pre-norm one.
-        const bool usual =
-            call.h.data ? !call.input_bias.data && !call.seed : !!call.input_bias.data;
+        // Usually a post-norm block with a bias and no sum returned, or else a bare addition.
+        const bool usual = call.input_bias.data ? !call.h.data : !call.seed;
         S::with_form(usual, parameter, {}, call.h.stream, [&](auto form) NORMFUSE_LAMBDA {
           measure<decltype(form)>(call, tile, scratch);
         });
@@ -94,12 +93,20 @@ class ForwardKernel {
     energy = fma(c, c, energy);
   }
 
-  template <class Extent>
-  static NORMFUSE_INLINE Pack reload(Row input, const float* scratch, Index column, Extent extent) {
-    return add || gates_first ? get(scratch + column) : S::load(input, column, extent);
+  // Whether the second pass finds h in a tensor, and not in scratch. A wide sum that is returned
+  // would outgrow L1 if it were kept twice.
+  static NORMFUSE_INLINE bool rereads(const Forward& call) {
+    if (!add) return !gates_first;
+    return call.h.data && !call.h.stream && Width::of(call.options) >= kWideRow;
   }
 
-  // The sums of h and h * h for each row. Unless it is the input, h is left in scratch.
+  template <class Extent>
+  static NORMFUSE_INLINE Pack reload(bool rereads, Row h, const float* scratch, Index column,
+                                     Extent extent) {
+    return rereads ? S::load(h, column, extent) : get(scratch + column);
+  }
+
+  // The sums of h and h * h for each row. Unless it is read again, h is left in scratch.
   template <class Form>
   static NORMFUSE_PASS void measure(const Forward& call, Tile& tile, float* scratch) {
     const Options options = call.options;
@@ -107,6 +114,7 @@ class ForwardKernel {
     const Rows inputs = call.input, residuals = call.residual, gates = call.gate, hs = call.h;
     const Columns input_bias = Form::parameter(call.input_bias);
     const InputScale input_scale = call.input_scale;
+    const bool reread = rereads(call);
     const Numbering numbering = scaled ? call.numbering : Numbering{};
     // The input is mostly cached already, so float32, which waits for memory and not for
     // arithmetic, fetches the lines that y will overwrite.
@@ -120,7 +128,7 @@ class ForwardKernel {
             drops ? RowMask::of(call.seed, number_of(numbering, first + r)) : RowMask{};
         const auto step = [&](Index column, auto extent, Pack& total,
                               Pack& energy) NORMFUSE_LAMBDA {
-          if (S::kFloat32) S::prefetch(row_of(fetched, first + r), column);
+          if (S::kFloat32) S::prefetch_tile(row_of(fetched, first + r), column, width);
           Pack h = S::load(input, column, extent);
           if constexpr (add) {
             if (has_bias) h = h + S::load(input_bias, column, extent);
@@ -131,7 +139,7 @@ class ForwardKernel {
             if (returns_sum) h = S::store(sum, column, extent, h);
           }
           if (gates_first) h = h * factor_of(options.function, S::load(gate, column, extent));
-          if (add || gates_first) put(scratch + column, h);
+          if (!reread || (add && !returns_sum)) put(scratch + column, h);
           accumulate(h, total, energy);
         };
         tile.template set_sums<center>(r, sum_row(width, step));
@@ -144,6 +152,8 @@ class ForwardKernel {
       rows(false, false, returns_sum);
     } else if (Form::streams || returns_sum) {
       rows(false, false, true);
+    } else if (!input_bias.data) {
+      rows(false, false, false);
     } else {
       call.seed ? rows(true, true, false) : rows(true, false, false);
     }
@@ -177,9 +187,10 @@ class ForwardKernel {
   static NORMFUSE_PASS void measure_shifted(const Forward& call, Tile& tile, int r,
                                             const float* scratch, float shift) {
     const Index width = Width::of(call.options);
-    const Row input = row_of(call.input, tile.first + r);
+    const Row h = row_of(add ? call.h : call.input, tile.first + r);
     const auto step = [&](Index column, auto extent, Pack& total, Pack& energy) NORMFUSE_LAMBDA {
-      const Pack c = reload(input, scratch + r * padded(width), column, extent) - both(shift);
+      const Pack c =
+          reload(rereads(call), h, scratch + r * padded(width), column, extent) - both(shift);
       accumulate(S::zero_outside(c, extent), total, energy);
     };
     tile.template set_sums<center>(r, sum_row(width, step));
@@ -194,10 +205,11 @@ class ForwardKernel {
     const Rows inputs = call.input, residuals = call.residual, ns = call.n, ys = call.y;
     const Columns weight = Form::parameter(call.weight), bias = Form::parameter(call.bias);
     const Rows factors = factors_of(call), shifts = call.shift;
-    const bool saves_n = add && ns.data;
+    const Rows hs = add ? call.h : call.input;
+    const bool saves_n = add && ns.data, reread = rereads(call);
     for (int r = 0, count = tile.count; r < count; ++r, scratch += padded(width)) {
       const Index row = first + r;
-      const Row input = row_of(inputs, row), y = Form::output(row_of(ys, row));
+      const Row h = row_of(hs, row), y = Form::output(row_of(ys, row));
       const Row saved = row_of(ns, row);
       const auto normalized = tile.template normalizer<center, Form::usual>(r);
       const auto step = [&](Index column, auto extent, bool even = true) NORMFUSE_LAMBDA {
@@ -208,10 +220,10 @@ class ForwardKernel {
             S::store(y, column, extent, result);
           }
         };
-        S::prefetch(row_of(inputs, row + ahead), column, even);
-        if (add) S::prefetch(row_of(residuals, row + ahead), column, even);
-        if (gated) S::prefetch(row_of(factors, row + ahead), column, even);
-        Pack n = normalized(reload(input, scratch, column, extent));
+        S::prefetch_tile(row_of(inputs, row + ahead), column, width, even);
+        if (add) S::prefetch_tile(row_of(residuals, row + ahead), column, width, even);
+        if (gated) S::prefetch_tile(row_of(factors, row + ahead), column, width, even);
+        Pack n = normalized(reload(reread, h, scratch, column, extent));
         if (saves_n) S::store(saved, column, extent, n);
         if (!Form::usual) n = S::rounded(n, options.rounding);
         const Pack gain = Form::usual || weight.data ? S::load(weight, column, extent) : both(1);
@@ -221,7 +233,7 @@ class ForwardKernel {
           const Pack z = S::load(row_of(factors, row), column, extent);
           const Pack factor = factor_of(options.function, z);
           if (shifts.data) {  // rounded once, as it is where a sample has one scale
-            S::prefetch(row_of(shifts, row + ahead), column, even);
+            S::prefetch_tile(row_of(shifts, row + ahead), column, width, even);
             result = fma(result, factor, S::load(row_of(shifts, row), column, extent));
           } else {
             result = result * factor;

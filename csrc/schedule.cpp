@@ -237,7 +237,10 @@ void run_channels(const Kernels& kernels, Backward call, int threads) {
 
 Index groups_for(Index rows, Index width) {
   const Index fewest = std::max(std::clamp<Index>(rows / 4, 8, 64), kElementsPerThread / width);
-  return std::min(ceil_div(rows, fewest), kMostGroups);
+  const Index groups = std::min(ceil_div(rows, fewest), kMostGroups);
+  // So that the usual numbers of threads get equal shares.
+  if (groups > 4) return ceil_div(groups, 8) * 8;
+  return groups == 3 ? 4 : groups;
 }
 
 bool threaded() {

@@ -5,6 +5,8 @@
 
 namespace normfuse::NORMFUSE_ISA {
 
+constexpr Index kWideRow = 2048;  // columns
+
 // One row of a tensor.
 struct Row {
   char* data;
@@ -167,6 +169,15 @@ struct Storage {
     const Index size = size_of(resolve(row.type));
     if (even || kPack * size >= 64) __builtin_prefetch(row.data + column * size);
     if (kPack * size > 64) __builtin_prefetch(row.data + column * size + 64);
+  }
+
+  // The same for the next tile of rows this wide. Wide ones would push the present tile and the
+  // parameters out of L1, so they stop in L2.
+  static NORMFUSE_INLINE void prefetch_tile(Row row, Index column, Index width, bool even = true) {
+    const Index size = size_of(resolve(row.type));
+    if (width < kWideRow) return prefetch(row, column, even);
+    if (even || kPack * size >= 64) __builtin_prefetch(row.data + column * size, 0, 2);
+    if (kPack * size > 64) __builtin_prefetch(row.data + column * size + 64, 0, 2);
   }
 
   // x with the precision of `type`.

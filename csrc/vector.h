@@ -77,6 +77,17 @@ NORMFUSE_INLINE bool any(Ints mask) {
 #endif
 }
 
+// Each lane's entry in a table of 32, by the low five bits of its index. Only AVX-512 is quick.
+NORMFUSE_INLINE Vec look_up(const float* table, Bits index) {
+#if defined(NORMFUSE_AVX512)
+  return _mm512_permutex2var_ps(_mm512_load_ps(table), (__m512i)index, _mm512_load_ps(table + 16));
+#else
+  Vec found;
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[index[lane] % 32];
+  return found;
+#endif
+}
+
 // Lane r of the result is the sum of the lanes of rows[r]. Every row is added up in the same order,
 // so its sum does not depend on its place.
 template <int count = kLanes>
@@ -300,9 +311,16 @@ NORMFUSE_INLINE Bits round_to_high_half(Vec x) { return (Bits)x + 0x7FFF + (((Bi
 // The same for two vectors, with `low` as bfloat16 in the low half of each lane and `high` above
 // it.
 NORMFUSE_INLINE Bits round_to_pairs(Vec low, Vec high) {
-#if defined(NORMFUSE_AVX2)
   // Both at once: round up where the dropped half, less one for an even result, has its top bit
   // set.
+#if defined(NORMFUSE_AVX512)
+  const __m512i a = (__m512i)low, b = (__m512i)high;
+  const __m512i swap = _mm512_set4_epi32(0x0D0C0F0E, 0x09080B0A, 0x05040706, 0x01000302);
+  const __m512i kept = _mm512_mask_shuffle_epi8(b, 0x3333333333333333, a, swap);
+  const __m512i dropped = _mm512_mask_shuffle_epi8(a, 0xCCCCCCCCCCCCCCCC, b, swap);
+  const __m512i even = (__m512i)(~(Bits)kept & 0x00010001);
+  return (Bits)_mm512_add_epi16(kept, _mm512_srli_epi16(_mm512_subs_epu16(dropped, even), 15));
+#elif defined(NORMFUSE_AVX2)
   const __m256i a = (__m256i)low, b = (__m256i)high;
   const __m256i kept = _mm256_blend_epi16(_mm256_srli_si256(a, 2), b, 0xAA);
   const __m256i dropped = _mm256_blend_epi16(a, _mm256_slli_si256(b, 2), 0xAA);
