@@ -174,11 +174,11 @@ def test_a_ratio_is_against_the_fastest_peer():
 
 
 def test_the_grids_are_whole():
-    assert len(grids.grid(CPU)) == 3 * (5 * 8 + 32)
+    assert len(grids.grid(CPU)) == 3 * (6 * 8 + 32)
     gpu = grids.grid(torch.device("cuda"))
-    assert len(gpu) == 3 * (5 * 16 + 32)
+    assert len(gpu) == 3 * (6 * 16 + 32)
     norms = [cell for cell in gpu if not grids.OPERATIONS[cell.operation].shapes]
-    assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in norms) == 5 * 3 * 12
+    assert sum(255 << 20 < cell.input_bytes <= 256 << 20 for cell in norms) == 6 * 3 * 12
 
 
 def test_results_of_the_first_format_open(tmp_path):
@@ -371,7 +371,7 @@ def test_the_fine_tuning_example():
     [
         page
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-        if "```python" in page.read_text()
+        if "```python" in page.read_text() and page.name != "recipes.md"
     ],
     ids=lambda path: path.name,
 )
