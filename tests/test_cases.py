@@ -42,8 +42,14 @@ def assert_accurate(case, target):
         assert passed_on or target.calls["backward"] == bool(wanted and "y" in case.loss)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.sampled(2, only="interpreted")
+def sampled(case):
+    """The interpreter takes longest over calls with several launches or many operands."""
+    costly = case.group in ("group_norm", "input_scale", "add_adaptive", "quantized")
+    marks = pytest.mark.sampled(7 if costly else 2, only="interpreted")
+    return pytest.param(case, id=str(case), marks=marks)
+
+
+@pytest.mark.parametrize("case", [sampled(case) for case in CASES])
 def test_case(case, target):
     if target.interpreted and case.group == "rows":
         case = dataclasses.replace(case, shape=(case.shape[0] // 12, case.shape[1]))
@@ -210,7 +216,10 @@ def random_scaled(draw):
     "cases", [random_cases, random_variants, random_layers, random_groups, random_scaled]
 )
 def test_random_calls(target, cases):
-    @settings(phases=[Phase.generate], max_examples=15 if target.backend == "triton" else 100)
+    count = 15 if target.backend == "triton" else 100
+    count //= 3 if cases in (random_groups, random_scaled) else 1
+
+    @settings(phases=[Phase.generate], max_examples=count)
     @given(cases())
     def check(case):
         assert_accurate(case, target)

@@ -132,15 +132,13 @@ def test_activations(target):
 
 
 LAYERS = [
-    str(i)
-    for i, case in enumerate(CASES)
-    if case.group in ("glu", "rotary", "group_norm") and all(case.shape)
+    str(i) for i, case in enumerate(CASES) if case.group in ("glu", "rotary") and all(case.shape)
 ]
 
 
 @pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
 @pytest.mark.parametrize("cells", every(12, LAYERS))
-def test_glu_rotary_and_group_norm(target, cells):
+def test_glu_and_rotary(target, cells):
     reports = reports_for(target, cells)
     assert {report["cell"] for report in reports} == set(cells)
     for report in reports:
@@ -175,6 +173,17 @@ def test_quantised_norms_on_the_benchmarks_cells():
         assert report["loads"] == [128], report
 
 
+@SLOW
+@pytest.mark.parametrize(("target", "step"), [("sm_90", 2), ("sm_80", 10), ("gfx942", 10)])
+def test_groups_scales_and_quantised_results(target, step):
+    groups = ("group_norm", "input_scale", "add_adaptive", "quantized")
+    cells = [str(i) for i, case in enumerate(CASES) if case.group in groups and all(case.shape)]
+    reports = reports_for(target, cells[::step])
+    assert {report["cell"] for report in reports} == set(cells[::step])
+    for report in reports:
+        assert not (report.get("float64") or report.get("atomics")), report
+
+
 def test_the_width_sharded_phases():
     reports = reports_for(
         "sm_90", ["sharded:dropout:bfloat16:1024", "sharded:rms_norm:float32:40000"]
@@ -185,7 +194,6 @@ def test_the_width_sharded_phases():
 
 
 GROUPS = ("widths", "strides", "mixed", "options", "gradients", "adaptive", "save_output")
-GROUPS += ("input_scale", "add_adaptive", "quantized")
 TABLE = [str(index) for index, case in enumerate(CASES) if case.group in GROUPS and all(case.shape)]
 
 
