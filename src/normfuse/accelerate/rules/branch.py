@@ -1,5 +1,6 @@
 """A linear layer and a dropout wait for what follows, which may take over the bias and the mask."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normfuse.accelerate import limits, swap
-from normfuse.accelerate.rewriting.calls import Deferred, computed
+from normfuse.accelerate import limits, overwritten, swap
+from normfuse.accelerate.rewriting.deferred import Deferred, computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate.roles import GATES, Callee
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime import activation
 
-# The live results of activations: true for the kernel's, which a linear layer need not save.
+# The live results of activations: true for a kernel's, which a linear layer need not save.
 activated = WeakIdKeyDictionary()
+GATED = "gated"  # in place of True, for the product of a gated MLP
 
 
 @dataclass(eq=False)
@@ -48,6 +50,19 @@ class Branch(Deferred):
             return self.input, None
         return self._product(None), self.linear.bias
 
+    @property
+    def is_gate(self) -> bool:
+        return self.function in GATES and not self.dropout_p
+
+    def gate(self) -> Tensor:
+        """The argument of the function."""
+        if self.linear:
+            self.input, self.linear = self._product(self.linear.bias), None
+        return self.input
+
+    def settle(self) -> Sequence[Tensor] | None:
+        return [self.gate()] if self.is_gate else None
+
     def compute(self) -> Tensor:
         if self.after_norm:
             return self.run("residual")
@@ -62,7 +77,9 @@ class Branch(Deferred):
         # The kernel's result is contiguous, and stock's has its input's strides.
         if kind and (self.linear or self.input.is_contiguous()):
             if limits.activation_pays(module, self.shape, self.input.is_cpu, function, p):
-                result = activation.activate(*self.without_bias(), function, p)
+                x, bias = self.without_bias()
+                x = x if function == "identity" else overwritten.safe_to_save(x)
+                result = activation.activate(x, bias, function, p)
                 activated[result] = True
                 if kind == "mlp":
                     swap.note(module, kind)
