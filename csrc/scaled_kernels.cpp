@@ -7,12 +7,14 @@
 namespace normfuse::NORMFUSE_ISA {
 namespace {
 
-// These wait for memory, so RMSNorm is LayerNorm's code with means of zero.
+// These wait for memory, so few are compiled. RMSNorm is LayerNorm's code with means of zero, and
+// the rarer calls take the mixed storage, where that has the same order of lanes.
 template <template <class, class, bool, Source> class Kernel, Type storage, class Call>
 auto variant(const Call& call) {
-  using S = Storage<storage>;
-  return call.scale.data ? Kernel<S, AnyWidth, true, Source::scaled_factor_after>::run
-                         : Kernel<S, AnyWidth, true, Source::scaled>::run;
+  using Usual = Storage<storage == Type::float16 ? Type::mixed : storage>;
+  using Rare = Storage<Storage<storage>::kSplit ? storage : Type::mixed>;
+  return call.scale.data ? Kernel<Rare, AnyWidth, true, Source::scaled_factor_after>::run
+                         : Kernel<Usual, AnyWidth, true, Source::scaled>::run;
 }
 
 }  // namespace
