@@ -16,6 +16,7 @@ template <class S, Function f, bool backward>
 void activate(const Activation& shared, Index begin, Index end, float* pending, float* total) {
   constexpr Index kRowsPerCarry = 16;
   const Activation call = shared;  // to the compiler, any store might change the original
+  constexpr Index kAhead = 2048 / (S::kFloat32 ? 4 : 2);  // columns
   const Index width = call.options.width;
   const bool sums = backward && call.dbias.data;
   for (Index column = 0; sums && column < width; column += kPack) {
@@ -27,6 +28,9 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
         UsualForm<false, false>::output(row_of(backward ? call.dinput : call.y, row));
     const RowMask mask = call.seed ? RowMask::of(call.seed, row) : RowMask{};
     sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+      if (!backward || f != Function::identity) S::prefetch(input, column + kAhead);
+      if (backward) S::prefetch(dy, column + kAhead);
+      if (!backward || call.dinput.data) S::prefetch(output, column + kAhead);
       Pack z = backward && f == Function::identity ? Pack{} : S::load(input, column, extent);
       if (call.bias.data) z = z + S::load(call.bias, column, extent);
       const Curve a = evaluate<f>(z.a), b = evaluate<f>(z.b);

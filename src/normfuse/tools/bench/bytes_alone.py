@@ -1,7 +1,6 @@
 """The limit of a kernel's speed: reading and writing what it must, and computing nothing."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from normfuse import backends
 from normfuse.ops.declaration import Launcher, Operation
 from normfuse.runtime import bound
+from normfuse.runtime.private.calls import direct_apply
 from normfuse.tools.bench.grids import OPERATIONS, Cell
 
 _FAMILIES = ("", "glu", "rotary")  # whose tensors of the input's size all have one shape
@@ -20,7 +20,8 @@ _FAMILIES = ("", "glu", "rotary")  # whose tensors of the input's size all have 
 
 def move(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Read each input once and write each output once, by torch's quickest operators for that."""
-    if all(tensor.is_contiguous() for tensor in (*inputs, *outputs)):
+    odd = inputs[0].shape[-1] * inputs[0].itemsize % 4
+    if odd and all(tensor.is_contiguous() for tensor in (*inputs, *outputs)):
         inputs, outputs = ([tensor.view(-1) for tensor in each] for each in (inputs, outputs))
     inputs, outputs = ([_words(tensor) for tensor in each] for each in (inputs, outputs))
     for index, output in enumerate(outputs):
@@ -37,15 +38,19 @@ def _words(tensor: Tensor) -> Tensor:
     return tensor.view(torch.float32 if pairs else torch.int16)
 
 
+def _forward(traffic: int, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    inputs = [t for t in tensors if t.shape == tensors[0].shape]
+    outputs = [torch.empty_like(inputs[0]) for _ in range(traffic - len(inputs))]
+    move(inputs, outputs)
+    return tuple(outputs)
+
+
 class _Moved(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: tuple[int, int, int], *tensors: Tensor) -> Any:
-        inputs = [t for t in tensors if t.shape == tensors[0].shape]
-        outputs = [torch.empty_like(inputs[0]) for _ in range(plan[0] - len(inputs))]
-        move(inputs, outputs)
         ctx.plan = plan
         ctx.save_for_backward(*tensors)
-        return tuple(outputs)
+        return _forward(plan[0], tensors)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> Any:
@@ -64,7 +69,10 @@ def for_cell(cell: Cell) -> Callable[..., Any] | None:
         return None
     written = 2 if operation.family == "glu" else 1  # an addition's operands share a gradient
     plan = (operation.forward_traffic, operation.backward_traffic, written)
-    return functools.partial(_Moved.apply, plan)
+    apply = direct_apply(_Moved)
+    return lambda *given: (
+        apply(plan, *given) if torch.is_grad_enabled() else _forward(plan[0], given)
+    )
 
 
 @contextlib.contextmanager

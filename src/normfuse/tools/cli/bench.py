@@ -71,7 +71,9 @@ def bench(
     operations, dtypes = among("--op", op, grids.OPERATIONS), among("--dtype", dtype, grids.DTYPES)
     shapes = [_shape(text, target) for text in shape or ()]
     cells = grids.grid(target, operations, dtypes, shapes, quick)
-    peers = among("--peer", peer, offered) or [n for n in offered if not quick or n != "compile"]
+    peers = among("--peer", peer, offered) or [
+        n for n in offered if not quick or not PEERS[n].compiles
+    ]
     works = among("--work", work, workloads.WORKLOADS) or list(workloads.WORKLOADS)
     name = target.type if suite == "norms" else f"{target.type}-{suite}"
     path = _writable(output or Path("results", f"{name}.json"))
