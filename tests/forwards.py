@@ -137,7 +137,7 @@ STATEMENTS = [
     "{v} = F.gelu({L}({w}), approximate='tanh') * {u}.tanh()",
     "{v} = {L}({A}({L}({w})) * {L}({u}))",
     "{v} = {A}({w}) * {L}({u})",
-    "{v} = {A}({w}) * self.relu({w})",
+    "g = {w} * 1\n{v} = {A}(g) * self.relu(g)",
     "{v} = {G}({u}) * F.silu({L}({w}), inplace=True)",
     "g = {A}({L}({w}))\n{v} = {L}({u})\nif self.early:\n    {v} = {D}(g * {v})",
     "{w} = {w} * 1\ng = torch.sigmoid({w})\n{w}.mul_(2)\n{v} = g * {u}",

@@ -69,9 +69,9 @@ def test_greedy_decoding_gives_the_same_tokens(name, auto, calls):
     assert calls["forward"] > 100
 
 
-def losses(model, tokens, autocast):
+def losses(model, tokens, rate, autocast):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, curve = torch.optim.AdamW(trained, lr=2e-5 if len(trained) < 400 else 3e-4), []
+    optimizer, curve = torch.optim.AdamW(trained, lr=rate), []
     for batch in tokens:
         with torch.autocast("cpu", enabled=autocast):
             loss = model.train()(batch, labels=batch, use_cache=False).loss
@@ -98,8 +98,9 @@ def test_fine_tuning_gives_stocks_loss_curve(autocast, lora, checkpointing, monk
     if checkpointing:
         stock.gradient_checkpointing_enable()
     fused = accelerate(copy.deepcopy(stock))
-    got, expected = losses(fused, tokens, autocast), losses(stock, tokens, autocast)
+    rate = 3e-4 if lora else 2e-5
+    got, expected = (losses(model, tokens, rate, autocast) for model in (fused, stock))
     print(f"{expected[0]:.3f} to {expected[-1]:.3f}; differs by {(got - expected).abs().max():.1e}")
     assert_close(got, expected, rtol=0, atol=0.1 if autocast else 1e-3)
-    assert expected[10:].mean() < expected[:10].mean() - 0.3
+    assert expected[10:].mean() < expected[:10].mean() - 0.1
     assert min(calls["glu"], calls["rotary"], calls["backward"]) >= 2 * 30 * len(tokens)

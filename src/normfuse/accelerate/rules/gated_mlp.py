@@ -26,7 +26,9 @@ def _on_product(frame: Frame, left: Any, right: Any) -> Tensor | None:
         if isinstance(first, Branch) and first.is_gate:
             gate, up = first.gate(), computed(second)
             alike = swap.served(up) and (up.shape, up.device) == (gate.shape, gate.device)
-            if alike and swap.in_order(gate) and swap.in_order(up):
+            # For the gradient of `up` alone, stock saves less than the kernel would.
+            lopsided = alike and up.requires_grad and not gate.requires_grad
+            if alike and not lopsided and swap.in_order(gate) and swap.in_order(up):
                 swap.note(frame.module, "mlp")
                 activated[result := _gated(frame, gate, up, first.function)] = GATED
                 return result
