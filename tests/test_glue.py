@@ -1,5 +1,7 @@
 """The benchmark of glue and kept memory, and the limit that it is held against."""
 
+import functools
+
 import pytest
 import torch
 from architectures import tiny
@@ -25,7 +27,10 @@ def test_glue_leaves_out_the_products(at_any_size, monkeypatch, calls):
     monkeypatch.setattr(glue, "_STEPS", 1)
     tokens = torch.randint(60, (2, 8))
     work = Work(tiny("llama", p=0.0, use_cache=False), lambda model: model(tokens)[0], train=True)
-    race = glue.compare("llama", work, compile=False, rounds=1)
+    failing = functools.partialmethod(torch.nn.Module.compile, backend=lambda *_: 1 / 0)
+    monkeypatch.setattr(torch.nn.Module, "compile", failing)
+    race = glue.compare("llama", work, compile=True, rounds=1)
+    assert "compile failed after seconds" in race.figures
     assert list(race.rounds) == ["stock", "stock again", "normfuse", "limit"] and calls["glu"]
     assert race.figures["relative output difference"] < 1e-5
     assert race.figures["normfuse kept, % of stock's"] < 80

@@ -35,8 +35,12 @@ def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race
     if compile:
         models["compile"], start = twin(stock), time.perf_counter()
         models["compile"].compile()
-        step(models["compile"])
-        figures["compile warm-up seconds"] = time.perf_counter() - start
+        try:
+            step(models["compile"])
+            figures["compile warm-up seconds"] = time.perf_counter() - start
+        except RuntimeError:  # a peer's limits must not end the run
+            figures["compile failed after seconds"] = time.perf_counter() - start
+            del models["compile"]
 
     glue: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds):
