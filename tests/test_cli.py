@@ -369,7 +369,7 @@ def test_the_fine_tuning_example():
 @pytest.mark.parametrize(
     "page",
     [
-        page
+        pytest.param(page, marks=[pytest.mark.hub] * (page.name == "README.md"))
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
         if "```python" in page.read_text() and page.name != "recipes.md"
     ],
