@@ -55,6 +55,14 @@ def test_each_gelu_over_its_whole_range(kernels, function):
     assert activate(kernels.tensor([float("nan")]), None, function, 0.0).isnan()
 
 
+def test_gelu_keeps_its_digits_in_the_tail(kernels):
+    if kernels.backend != "cpu":
+        pytest.skip("a GPU's erf cancels there, as torch's does")
+    z = torch.linspace(-11, -1, 2001)
+    exact = z.double() * torch.special.erfc(-z.double() / 2**0.5) / 2
+    assert_close(activate(z, None, "gelu", 0.0).double(), exact, rtol=1e-4, atol=0)
+
+
 def test_no_rows(kernels):
     x, bias = kernels.randn(0, 8, grad=True), kernels.randn(8, grad=True)
     activate(x, bias, "gelu", 0.1).sum().backward()

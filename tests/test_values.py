@@ -166,3 +166,12 @@ def test_a_saved_n_bounds_the_error_by_the_terms_that_cancel(kernels):
     terms = factors * dy / h.std(-1, correction=0, keepdim=True)
     rounding = (terms.bfloat16() - terms).norm()
     assert terms.norm() > 1.5 * exact.norm() and (got - exact).norm() <= 2 * rounding
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_wide_sum_with_a_large_mean_that_overwrites_its_input(kernels, dtype):
+    x, residual = (kernels.randn(3, 2051, dtype=dtype) + mean for mean in (0, 40))
+    expected = x + residual
+    y, h = add_layer_norm(x, residual, return_sum=True, out=x)
+    assert_close(h, expected)
+    assert_close(y, F.layer_norm(h.double(), (2051,)).to(dtype))
