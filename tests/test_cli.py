@@ -81,7 +81,9 @@ def test_bench_writes_results_that_load(tmp_path, compile):
     ]
     contenders = {"normfuse", "eager", "onnxruntime", "onnxruntime-skip", *["compile"] * compile}
     assert results.measurements[0].rounds.keys() > contenders
-    assert results.skipped == ({} if compile else {"compile": "not selected"})
+    assert results.skipped == (
+        {} if compile else dict.fromkeys(("compile", "unfused"), "not selected")
+    )
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert "geometric mean" in output and "add_rms_norm float32 4x32" in normfuse(
         "bench", "--load", path

@@ -345,7 +345,7 @@ def test_the_census(calls):
                 continue
             fused = accelerate(copy.deepcopy(randomised(stock).eval()))
             kinds = [entry.kind for entry in report(fused) if entry.applied and not entry.name]
-            kinds = [] if isinstance(stock, nn.GroupNorm) else kinds
+            kinds = [kind for kind in kinds if kind not in ("group_norm", "adaptive_norm")]
             calls.clear()
             for kind, dtype in itertools.product(kinds, (F32, BF16)):
                 shape = (2, WIDTH, 9, 5)[: 3 if "Squeeze" in name else 4]
