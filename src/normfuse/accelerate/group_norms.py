@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import modules
-from normfuse.accelerate import norms, overwritten, roles, stock, swap
+from normfuse.accelerate import norms, overwritten, stock, swap
 from normfuse.accelerate.swap import Finding, Place
 from normfuse.functional import group_norm
-from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.modules import attribute
 
 KIND = "group_norm"
@@ -29,12 +28,10 @@ def takes(module: Any, x: Any) -> bool:
     groups, channels = module.num_groups, x.shape[1]
     if type(groups) is not int or groups < 1 or channels % groups:
         return False
-    parameters = [p for name in ("weight", "bias") if (p := attribute(module, name)) is not None]
-    return (x.is_cpu or x.is_contiguous()) and all(  # a GPU's layout depends on torch's release
-        roles.are_plain(p) and p.dtype in KERNEL_DTYPES
-        and (p.shape, p.device) == ((channels,), x.device)
-        for p in parameters
-    )  # fmt: skip
+    if not (x.is_cpu or x.is_contiguous()):  # a GPU's layout depends on torch's release
+        return False
+    weight, bias = attribute(module, "weight"), attribute(module, "bias")
+    return norms.parameters_fit(weight, bias, channels, x.device)
 
 
 def run(module: Any, x: Tensor, activation: str | None) -> Tensor:

@@ -159,14 +159,19 @@ def form_of(
             formula.eps, formula.offset, formula.rounding == "normalized", formula.out_dtype,
             formula.save_output, formula.layout,
         )  # fmt: skip
-    for each in (form.weight, form.bias):
+    return form if parameters_fit(form.weight, form.bias, width, device) else None
+
+
+def parameters_fit(weight: Any, bias: Any, width: int, device: torch.device) -> bool:
+    """Whether a kernel can read each of the two that is there."""
+    for each in (weight, bias):
         if each is not None and not (
             roles.are_plain(each)
             and (each.shape, each.device) == ((width,), device)
             and each.dtype in KERNEL_DTYPES
         ):
-            return None
-    return form
+            return False
+    return True
 
 
 def _fits_a_probe(ndim: int, width: int) -> bool:

@@ -29,7 +29,6 @@ _ALLOWED = (
 _ALONG_COLUMNS = {"chunk", "split", "unbind", "repeat_interleave"}
 # For each distinct size of the call's leading dimensions, the probe's sizes in its two runs.
 _SIZES = ((3, 7), (5, 3), (7, 2), (2, 5), (4, 6), (6, 4))
-MOST_DIMENSIONS, WIDEST = 4, 4096
 # From a table as it is given, to one with a value for each turned column.
 _COLUMNS: dict[str, Callable[[Tensor], Tensor]] = {
     "as given": lambda t: t,

@@ -17,7 +17,7 @@ from normfuse.ops import checks
 from normfuse.ops.declaration import Named, Operand, Operation
 from normfuse.ops.norm import Norm
 
-_MOST_DIMENSIONS, _WIDEST = 4, 4096
+MOST_DIMENSIONS, WIDEST = 4, 4096
 _TABLES = (Operand("cos", "table", broadcasts=True), Operand("sin", "table", broadcasts=True))
 
 
@@ -100,8 +100,8 @@ class Rotary(Operation):
     def obstacle(self, compiling: bool) -> str | None:
         if self.trains_tables:
             return "cos or sin needs a gradient"
-        if self.rank > _MOST_DIMENSIONS or self.width > _WIDEST:
-            return f"the kernels take {_MOST_DIMENSIONS} dimensions and {_WIDEST} columns at most"
+        if self.rank > MOST_DIMENSIONS or self.width > WIDEST:
+            return f"the kernels take {MOST_DIMENSIONS} dimensions and {WIDEST} columns at most"
         return super().obstacle(compiling)
 
 

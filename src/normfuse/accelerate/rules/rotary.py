@@ -21,6 +21,7 @@ from normfuse.accelerate.rules.normed import Normed
 from normfuse.accelerate.spying import SCALARS
 from normfuse.accelerate.swap import Finding
 from normfuse.functional import rotary_layer_norm, rotary_rms_norm
+from normfuse.ops.rotary import MOST_DIMENSIONS, WIDEST
 
 _JOINS = {"cat", "concat", "stack", "view_as_complex"}
 
@@ -80,9 +81,9 @@ def _folds(x: object) -> bool:
 
 
 def _fits(x: Tensor, first: Tensor) -> bool:
-    if not swap.served(x) or x.device != first.device or x.ndim > rotations.MOST_DIMENSIONS:
+    if not swap.served(x) or x.device != first.device or x.ndim > MOST_DIMENSIONS:
         return False
-    return x.shape[-1] <= rotations.WIDEST and x.numel() > 0 and 0 not in x.stride()
+    return x.shape[-1] <= WIDEST and x.numel() > 0 and 0 not in x.stride()
 
 
 def _turned(rotation: Rotation, operands: list[Any]) -> Any:
