@@ -96,3 +96,32 @@ class EveryHandler(nn.Module):
         x = self.gated(self.rms(x), x)
         x = self.channels(x.mT.contiguous()).mT.contiguous()
         return self.mlp(self.layers[0](self.encoder(x)))
+
+
+def rotate_half(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def apply_rotary(x, cos, sin):
+    return x * cos + rotate_half(x) * sin
+
+
+class LaterKinds(nn.Module):
+    """The kinds that the second release added: GroupNorm, adaptive norms, gates and rotary."""
+
+    def __init__(self):
+        super().__init__()
+        self.groups = nn.Sequential(nn.GroupNorm(1, 3), nn.SiLU())
+        self.norm, self.head_norm = nn.LayerNorm(WIDTH, elementwise_affine=False), Rms()
+        self.packed, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        first = x[:, :1]
+        x = self.groups(x)
+        x = self.norm(x) * (1 + first) + first
+        angles = torch.linspace(0, 2, 3 * WIDTH).view(3, WIDTH)
+        cos, sin = angles.cos(), angles.sin()
+        x = apply_rotary(self.head_norm(x), cos, sin)
+        gate, up = self.packed(x).chunk(2, -1)
+        return self.down(F.silu(gate) * up)

@@ -18,6 +18,15 @@ from normfuse.__main__ import app
 RELEASES = [path.parent for path in Path(__file__).with_name("released").glob("*/surface.json")]
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
+# Kernel launches in one step, at the shipped sizes. Any other module has one norm.
+LAUNCHES = {
+    "fx": {"forward": 9, "backward": 9},
+    "accelerated": {"forward": 6, "backward": 6},
+    "GroupNorm": {"group_norm": 2},
+    "accelerated later": {"group_norm": 2, "forward": 2, "backward": 2},
+    "fx later": {"group_norm": 2, "glu": 2, "rotary": 6, "forward": 4, "backward": 3},
+}
+
 
 def assert_same_values(module, name, release):
     x, values = torch.load(release / "values.pt")
@@ -28,7 +37,7 @@ def test_pickled_modules_and_graphs_run_on_the_kernels(release, calls):
     for name, module in torch.load(release / "modules.pt", weights_only=False).items():
         calls.clear()
         assert_same_values(module, name, release)
-        assert calls["forward"] == calls["backward"] == {"fx": 9, "accelerated": 6}.get(name, 1)
+        assert calls == LAUNCHES.get(name, {"forward": 1, "backward": 1}), name
 
 
 def test_pickles_open_in_a_fresh_process(release):
@@ -49,22 +58,32 @@ def test_a_pickled_model_is_accelerated_and_can_be_restored(release, at_any_size
     assert not calls
 
 
+def test_what_later_releases_added(release, at_any_size, calls):
+    if release.name == "b490ea4":
+        pytest.skip("the first release had none of it")
+    model = torch.load(release / "modules.pt", weights_only=False)["accelerated later"]
+    assert_same_values(model, "accelerated later", release)
+    assert calls == {"group_norm": 2, "forward": 1, "backward": 1, "rotary": 2, "glu": 3}
+    stored = torch.load(release / "verification.pt", weights_only=False)
+    assert stored.outputs == 1 and stored.gradient_error < 1e-3
+    assert ("layers.0", "unpad") in stored.not_run and "not run: unpad" in str(stored)
+
+
 def test_state_dicts(release):
     states = torch.load(release / "states.pt")
-    for name in states.keys() - {"fx"}:
+    for name in states.keys() - {"fx", "fx later"}:
         module = MODULES[name]().eval()
         module.load_state_dict(states[name])
         assert_same_values(module, name, release)
 
 
-@pytest.mark.parametrize("name", ["norms", "adapters"])
-def test_benchmark_results_show_every_figure(release, name):
-    shown = CliRunner().invoke(app, ["bench", "--load", str(release / f"{name}.json")]).output
-    now, then = (
-        set(re.findall(r"\d[\d.]*", text))
-        for text in (shown, (release / f"{name}.txt").read_text())
-    )
-    assert len(then) > 10 and then <= now
+def test_benchmark_results_show_every_figure(release):
+    pages = list(release.glob("*.txt"))
+    assert len(pages) >= 2
+    for page in pages:
+        shown = CliRunner().invoke(app, ["bench", "--load", str(page.with_suffix(".json"))]).output
+        now, then = (set(re.findall(r"\d[\d.]*", text)) for text in (shown, page.read_text()))
+        assert len(then) > 10 and then <= now
 
 
 def test_released_calls_are_still_accepted(release):

@@ -41,6 +41,13 @@ MODULES = {
     "open_lm.RmsNorm": functools.partial(open_lm.RmsNorm, WIDTH),
     "protenix.FusedLayerNorm": functools.partial(protenix.FusedLayerNorm, WIDTH, False),
     "accelerated": lambda: normfuse.accelerate(released_models.EveryHandler(), unpad=True),
+    "GroupNorm": functools.partial(normfuse.GroupNorm, 1, 3, activation="silu"),
+    "accelerated later": lambda: normfuse.accelerate(released_models.LaterKinds()),
+}
+BENCHMARKS = {
+    "norms": ("--quick", "--op", "add_rms_norm", "--dtype", "float32", "--shape", "4x32"),
+    "adapters": ("adapters",),
+    "models": ("models", "--quick", "--work", "llama-float32"),
 }
 
 
@@ -57,6 +64,19 @@ class EveryFunction(nn.Module):
         y = normfuse.gated_rms_norm(y, x, self.w, gate_first=True, group_size=4)
         y = normfuse.adaptive_layer_norm(y, x[:, :1], h[:, :1])
         return normfuse.adaptive_rms_norm(y, x, None, sigmoid=True)
+
+
+class LaterFunctions(EveryFunction):
+    def forward(self, x):
+        first, table = x[:, :1], x[0].detach()
+        y = normfuse.glu(normfuse.group_norm(x, 1, activation="silu"), x, function="gelu")
+        y = normfuse.rotary(y, table, table, interleaved=True)
+        y = normfuse.rotary_rms_norm(y, table, table, self.w)
+        y = normfuse.rotary_layer_norm(y, table, table, self.w, self.b)
+        y = normfuse.add_rms_norm(y, x, self.w, input_scale=first)
+        y = normfuse.add_adaptive_layer_norm(y, x, first, first, input_scale=self.w)
+        y = normfuse.add_adaptive_rms_norm(y, x, x, None, sigmoid=True)
+        return y * normfuse.quantized(normfuse.rms_norm, torch.int8)(table, WIDTH)[1]
 
 
 def step(module, x):
@@ -97,6 +117,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     modules = {name: build().eval() for name, build in MODULES.items()}
     modules["fx"] = torch.fx.symbolic_trace(EveryFunction())
+    modules["fx later"] = torch.fx.symbolic_trace(LaterFunctions())
     for module in modules.values():
         for parameter in module.parameters():
             nn.init.normal_(parameter, 0.5, 0.3)
@@ -105,10 +126,10 @@ if __name__ == "__main__":
     torch.save({name: each.state_dict() for name, each in modules.items()}, folder / "states.pt")
     torch.save((x, {name: step(each, x) for name, each in modules.items()}), folder / "values.pt")
     torch.save(normfuse.report(modules["accelerated"]), folder / "report.pt")
+    torch.save(normfuse.verify(modules["accelerated"], x), folder / "verification.pt")
     lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in surface().items())
     (folder / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    cell = ("--quick", "--op", "add_rms_norm", "--dtype", "float32", "--shape", "4x32")
-    for name, arguments in (("norms", cell), ("adapters", ("adapters",))):
+    for name, arguments in BENCHMARKS.items():
         command = [sys.executable, "-m", "normfuse", "bench"]
         subprocess.run([*command, *arguments, "--output", folder / f"{name}.json"], check=True)
         shown = subprocess.check_output([*command, "--load", folder / f"{name}.json"])
