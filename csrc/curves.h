@@ -100,7 +100,9 @@ NORMFUSE_INLINE Gated evaluate(Function f, Pack z, Pack lesser) {
   const Curve a = logistic(z.a, lesser.a), b = logistic(z.b, lesser.b);
   const Pack share{a.value, b.value}, slope{a.slope, b.slope};
   if (f != Function::sigmoid) return {z * share, fma(z, slope, share)};
-  return {{z.a == z.a ? share.a : z.a, z.b == z.b ? share.b : z.b}, slope};  // `decay` drops NaN
+  // `decay` drops a NaN, which a product with z brings back in the other functions.
+  return {{z.a == z.a ? share.a : z.a, z.b == z.b ? share.b : z.b},
+          {z.a == z.a ? slope.a : z.a, z.b == z.b ? slope.b : z.b}};
 }
 
 NORMFUSE_INLINE Pack factor_of(Function f, Pack z) {

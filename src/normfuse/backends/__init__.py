@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from normfuse.backends import reference
-from normfuse.backends.errors import KernelError, UnavailableError
+from normfuse.backends.errors import CaptureError, KernelError, UnavailableError
 from normfuse.ops.declaration import Launcher, Operation, Shape
 
 NAMES = ("cpu", "triton", "reference")
@@ -27,7 +28,7 @@ class _Forced(threading.local):
 forced = _Forced()
 # An entry for each open `use_backend` in any thread. Seeing it empty is quicker than `forced.name`.
 forcing: list[str] = []
-_warned: set[torch.device] = set()
+_warned: dict[torch.device, str] = {}  # of the first kernel that failed on each device
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def bind(
     if operation.quantizes and operation.out_dtype.is_floating_point:
         launch = _with_bytes(names.index("y"), launch)
     if operation.folds:
-        launch = _folding(operation, names, launch)
+        launch = _folding(operation, direction, names, launch)
     if name == "cpu" or strict:
         return launch
     return _with_stand_in(launch, reference.bind(operation, direction, names), device)
@@ -93,9 +94,12 @@ def _with_bytes(place: int, launch: Launcher) -> Launcher:
     )
 
 
-def _folding(operation: Operation, names: Sequence[str | None], launch: Launcher) -> Launcher:
-    """Gives the tensors the shapes of the operation's layout. A result's is always a view."""
+def _folding(
+    operation: Operation, direction: str, names: Sequence[str | None], launch: Launcher
+) -> Launcher:
+    """Gives the tensors the shapes of the operation's layout. Only what is read may be copied."""
     kinds = [operation.describe(name)[0] if name else None for name in names]
+    reshapes = [Tensor.view if n in operation.writes(direction) else Tensor.reshape for n in names]
 
     @functools.lru_cache(64)
     def targets(shape: torch.Size) -> list[tuple[int, Shape]]:
@@ -107,7 +111,7 @@ def _folding(operation: Operation, names: Sequence[str | None], launch: Launcher
         tensors = list(given)
         for index, to in targets(given[0].shape):
             if given[index].shape != to:
-                tensors[index] = given[index].reshape(*to)
+                tensors[index] = reshapes[index](given[index], *to)
         launch(*tensors)
 
     return fold
@@ -120,7 +124,8 @@ def _with_stand_in(launch: Launcher, stand_in: Launcher, device: torch.device) -
             return
         except KernelError as error:
             if device not in _warned:
-                _warned.add(device)
+                if not isinstance(error, CaptureError):
+                    _warned[device] = str(error)
                 warnings.warn(
                     f"normfuse uses its slow reference on {device}: {error}", stacklevel=2
                 )

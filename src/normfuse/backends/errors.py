@@ -6,4 +6,8 @@ class UnavailableError(RuntimeError):
 
 
 class KernelError(UnavailableError):
-    """A kernel did not compile or load."""
+    """A kernel did not compile or load, or cannot write a tensor that it was given."""
+
+
+class CaptureError(KernelError):
+    """A kernel did not load inside a graph's capture. The next call tries again."""

@@ -11,11 +11,10 @@ from normfuse.ops.declaration import Launcher, Operation
 
 def bind(operation: Operation, direction: str, names: Sequence[str | None]) -> Launcher:
     if direction == "forward":
-        inputs, results = (*operation.names(), "seed"), operation.results(train=True)
+        inputs = (*operation.names(), "seed")
     else:
         inputs = (*("d" + name for name in operation.outputs), *operation.saves)
-        results = tuple("d" + name for name in operation.names())
-    written = [name for name in results if name in names]
+    written = [name for name in operation.writes(direction) if name in names]
 
     @torch.no_grad()
     def launch(*tensors: Any) -> None:

@@ -25,6 +25,6 @@ def slope(function: str, z: Tensor) -> Tensor | float:
     if function in ("identity", "one_plus"):
         return 1.0
     if function == "relu":
-        return z > 0
+        return ~(z <= 0)  # as in torch, a NaN lets its gradient through
     share, rest = torch.sigmoid(z), torch.sigmoid(-z)
     return share * rest if function == "sigmoid" else share * (1 + z * rest)

@@ -200,6 +200,12 @@ class Operation:
     def results(self, train: bool) -> tuple[str, ...]:
         return (*self.outputs, *self.extras) if train else self.outputs
 
+    def writes(self, direction: str) -> tuple[str, ...]:
+        """The tensors that a kernel fills, of which a call may want only some."""
+        if direction == "forward":
+            return self.results(train=True)
+        return tuple(["d" + name for name in self.names()])
+
     def gradients(self, needs: Sequence[bool]) -> Gradients:
         pairs = zip(self.OPERANDS, needs, strict=True)
         wanted = ["d" + operand.name if need else None for operand, need in pairs]

@@ -48,7 +48,7 @@ class GroupNorm(Norm):
         (channels,) = columns = (input.shape[1],)
         if not checks.is_integer(groups):
             raise TypeError(f"{function}: num_groups is {groups!r}, expected an integer")
-        if groups <= 0 or channels % groups:
+        if (groups := int(groups)) <= 0 or channels % groups:
             raise ValueError(
                 f"{function}: num_groups is {groups}, "
                 f"expected a divisor of input's {channels} channels"
@@ -57,7 +57,7 @@ class GroupNorm(Norm):
         return cls(
             dtypes=dtypes,
             columns=columns,
-            groups=int(groups),
+            groups=groups,
             function=checks.activation(function, options.activation) or "identity",
             layout="channels_last" if cls.channels_last(input) else "channels",
             **cls.shared_fields(function, options, given, input.dtype),

@@ -77,7 +77,7 @@ class PlainNorm(Norm):
 
 def _normalized_shape(function: str, given: Any, shape: Shape) -> Shape:
     sizes = tuple(given) if isinstance(given, (tuple, list)) else (given,)
-    if not sizes or not all(_is_size(size) for size in sizes):
+    if not sizes or not all(checks.is_integer(size) for size in sizes):
         found = (
             f"a tensor of shape {tuple(given.shape)}" if isinstance(given, Tensor) else repr(given)
         )
@@ -87,9 +87,3 @@ def _normalized_shape(function: str, given: Any, shape: Shape) -> Shape:
             f"{function}: input has shape {shape}, expected it to end with normalized_shape {sizes}"
         )
     return shape[-len(sizes) :]
-
-
-def _is_size(size: object) -> bool:
-    if isinstance(size, Tensor):  # as jit.trace hands sizes over
-        return size.ndim == 0 and not size.is_floating_point()
-    return checks.is_integer(size)

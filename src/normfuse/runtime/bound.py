@@ -163,7 +163,7 @@ class BoundCall(Call):
         for index in self._elements:
             if not operands[index].is_contiguous():
                 rows = self._readable(operands[index])
-                alike = index == 0 and rows.dtype == self.operation.out_dtype
+                alike = index == 0 and self.operation.describe("y") == ("element", rows.dtype)
                 if y is None and alike and rows is not operands[0] and rows.is_contiguous():
                     y = rows  # a copy of the input, which is normalised in place
                 operands = (*operands[:index], rows, *operands[index + 1 :])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from normfuse.backends.rows import row_stride
 from normfuse.ops.declaration import Operand, Operands
 from normfuse.runtime import strides
 
@@ -42,4 +43,4 @@ def writable(out: Tensor, layout: str, folded: bool) -> bool:
         return False
     if layout == "strided":
         return out.stride(-1) == 1
-    return out.is_contiguous() or (not folded and strides.row_stride(out) is not None)
+    return out.is_contiguous() or (not folded and row_stride(out) is not None)

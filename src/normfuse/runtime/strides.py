@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from normfuse.backends.rows import row_stride
+
 
 def as_elementwise(y: Tensor, x: Tensor) -> Tensor:
     """The contiguous `y`, with the strides that an elementwise operation on `x` would give it."""
@@ -10,24 +12,6 @@ def as_elementwise(y: Tensor, x: Tensor) -> Tensor:
         return y
     ordered = torch.empty_like(x, dtype=y.dtype)
     return y if ordered.is_contiguous() else ordered.copy_(y)
-
-
-def row_stride(tensor: Tensor) -> int | None:
-    """The distance between rows, or None unless each row is dense and all are evenly spaced."""
-    *sizes, width = tensor.shape
-    *strides, step = tensor.stride()
-    if step != 1 and width > 1:
-        return None
-    pitch, rows = width, 1
-    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
-        if size == 1:
-            continue
-        if rows == 1:
-            pitch = stride
-        elif stride != pitch * rows:
-            return None
-        rows *= size
-    return pitch
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from normfuse.backends.triton.gpu import Gpu, release
 from normfuse.ops.declaration import Launcher, Operation
 
 _OLDEST_TRITON = (3, 6)
-_OLDEST_NVIDIA = 80  # the oldest compute capability that Triton supports
+_OLDEST_NVIDIA = 75  # the oldest compute capability for which the kernels have been checked
 
 
 def describe(device: torch.device) -> str:
@@ -33,7 +33,7 @@ def describe(device: torch.device) -> str:
     if device.type != gpu.driver.get_active_torch_device().type:
         raise elsewhere
     if gpu.nvidia and int(gpu.architecture.removeprefix("sm_")) < _OLDEST_NVIDIA:
-        raise UnavailableError(f"the GPU is {gpu.architecture}, and Triton needs sm_80 or later")
+        raise UnavailableError(f"the GPU is {gpu.architecture}, expected sm_75 or later")
     return f"Triton {version}, {gpu.architecture}"
 
 

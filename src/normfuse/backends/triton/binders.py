@@ -14,6 +14,7 @@ from normfuse.backends.errors import KernelError
 from normfuse.backends.triton import activate, backward, forward, glu, group_norm, rotary, tuning
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.backends.triton.launcher import Launcher, TooLargeError
+from normfuse.backends.triton.tiles import at_any_address
 from normfuse.backends.triton.tuning import Tile
 from normfuse.ops import dropout
 from normfuse.ops.declaration import Operation
@@ -59,7 +60,10 @@ def bind(operation: Operation, direction: str, names: Names, gpu: Gpu, device: A
 
 
 def _forward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
-    kernel = Launcher(forward.forward, names, _settings(operation), tile, gpu)
+    settings = _settings(operation)
+    only_reads = operation.width > tile.block or settings["phase"] == "measure"
+    jitted = _summing(forward.forward, operation) if only_reads else forward.forward
+    kernel = Launcher(jitted, names, settings, tile, gpu)
     extent, height, width = _extent(operation), tile.rows, operation.width
     batched = operation.layout != "rows"
 
@@ -83,7 +87,8 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
     dots = names.index("dinput_scale") if scalar and chunks > 1 else None
     has_means = bool(phase == "whole" and chunks > 1 and needs_dh)
     names += ["means" if has_means else None, "partials" if sums.names else None]
-    row_means = Launcher(backward.row_means, names, settings, tuning.means_tile(operation), gpu)
+    measure = _summing(backward.row_means, operation)
+    row_means = Launcher(measure, names, settings, tuning.means_tile(operation), gpu)
     kernel = Launcher(backward.backward, names, settings, tile, gpu)
     extent, longest_chain = _extent(operation), tuning.longest_chain(operation)
 
@@ -137,7 +142,7 @@ def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats
         measure = group_norm.take_moments if forwards else group_norm.take_sums
         combine = group_norm.combine_moments if forwards else group_norm.combine_sums
         return (
-            Launcher(measure, names, own, tile, gpu),
+            Launcher(_summing(measure, operation), names, own, tile, gpu),
             Launcher(combine, names, own, tuning.combine_tile(width // groups), gpu),
             Launcher(group_norm.apply, names, own, tile, gpu),
         )
@@ -278,6 +283,16 @@ class _Sums:
     def zero(self, tensors: Sequence[Any]) -> None:
         for index in self._places:
             tensors[index].zero_()
+
+
+def _summing(kernel: Any, operation: Operation) -> Any:
+    """The variant to launch of a kernel that adds up a row in a pass that writes no tile.
+
+    The compiler shares such a row among threads by the alignment of its tensor, and that decides
+    the order of the sum. Where a view of later rows can be aligned otherwise, it is not told.
+    """
+    varies = operation.width % 8 and operation.layout != "channels"
+    return at_any_address(kernel) if varies else kernel
 
 
 def _settings(operation: Operation) -> dict[str, Any]:

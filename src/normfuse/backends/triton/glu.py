@@ -14,7 +14,7 @@ from normfuse.backends.triton import tiles
 @tiles.kernel
 def glu(
     gate_ptr, up_ptr, y_ptr, dy_ptr, dgate_ptr, dup_ptr, rows: tl.int64,
-    gate_stride, up_stride, y_stride, dy_stride, UNIT: tl.constexpr,
+    gate_stride, up_stride, y_stride, dy_stride, dgate_stride, dup_stride, UNIT: tl.constexpr,
     FUNCTION: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -30,6 +30,8 @@ def glu(
     else:
         dy = tiles.load(dy_ptr + tiles.starts(dense, row, 0, dy_stride, None, UNIT), column, mask)
         if dgate_ptr is not None:
-            tiles.store(dgate_ptr + dense, column, mask, dy * up * slope)
+            dgate_ptr += tiles.starts(dense, row, 0, dgate_stride, None, UNIT)
+            tiles.store(dgate_ptr, column, mask, dy * up * slope)
         if dup_ptr is not None:
-            tiles.store(dup_ptr + dense, column, mask, dy * value)
+            dup_ptr += tiles.starts(dense, row, 0, dup_stride, None, UNIT)
+            tiles.store(dup_ptr, column, mask, dy * value)

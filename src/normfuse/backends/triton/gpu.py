@@ -18,6 +18,14 @@ class Gpu(NamedTuple):
     def nvidia(self) -> bool:
         return self.architecture.startswith("sm_")
 
+    def as_current(self) -> Any:
+        """`torch.cuda.device`. Going back with `set_device` would make a context on an idle GPU."""
+        return self.driver.get_device_interface().device(self.ordinal)
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream is being captured in a graph."""
+        return bool(self.driver.get_device_interface().is_current_stream_capturing())
+
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
         import triton
@@ -25,12 +33,8 @@ class Gpu(NamedTuple):
         if triton.knobs.runtime.interpret:
             return cls(processors=2)
         driver, index = triton.runtime.driver.active, device.index or 0
-        previous = driver.get_current_device()
-        driver.set_current_device(index)
-        try:
+        with driver.get_device_interface().device(index):
             target = driver.get_current_target()
-        finally:
-            driver.set_current_device(previous)
         found = driver.utils.get_device_properties(index)
         return cls(
             processors=found["multiprocessor_count"],

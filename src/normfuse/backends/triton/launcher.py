@@ -9,6 +9,8 @@ A kernel's signature says what it takes:
     rows, samples                    the call's counts
     anything else                    a setting of that name, in lower case
 
+A tensor that these cannot describe is copied if it is only read, and refused otherwise.
+
 Triton's own route works out on each call which compiled kernel fits the arguments, and that takes
 longer than most norms. So each compiled kernel is kept under all that Triton tells apart: absent
 tensors and dtypes, which binding fixes; each pointer's alignment; each stride's integer type; and
@@ -17,15 +19,16 @@ on ROCm, whether a buffer is under 2 GB. tests/test_triton_launch.py compares th
 
 import math
 import operator
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from normfuse.backends.errors import KernelError
+from normfuse.backends.errors import CaptureError, KernelError
+from normfuse.backends.triton import addressing
 from normfuse.backends.triton.gpu import Gpu, release
 from normfuse.backends.triton.tuning import Tile
 
@@ -33,8 +36,8 @@ _ALIGNMENT = 16  # bytes
 _LARGEST_INT32 = 2**31 - 1
 # The releases whose internals the direct launch has been compared with.
 _OLDEST_KNOWN, _NEWEST_KNOWN = (3, 6), (3, 9)
-_AXES = {"samples": (1, 0), "groups": (0, 1)}  # of a row, and of a sample
 _runtime = triton.knobs.runtime
+_loading = threading.Lock()  # two threads that load one kernel would each replace its handles
 
 
 class TooLargeError(KernelError):
@@ -45,6 +48,8 @@ class _Compiled(NamedTuple):
     run: Any  # None for the public route
     function: Any = None
     metadata: Any = None
+    # From Triton 3.8 its `__del__` unloads `function`, and Triton's own cache may let go of it.
+    owner: Any = None
 
 
 _PUBLIC = _Compiled(None)
@@ -102,42 +107,37 @@ class Launcher:
 
         if driver is None:  # the interpreter
             self.kernel[grid](*arguments, **self.options)
-            return
-        previous = driver.get_current_device()
-        if previous != device:
-            driver.set_current_device(device)
-        try:
-            run, function, metadata = self._compiled.get(key) or self._compile(key, arguments)
-            if run is None or _hooked():
-                self.kernel[grid](*arguments, **self.options)
-            else:
-                stream = driver.get_current_stream(device)
-                run(*grid, 1, stream, function, metadata, None, None, None, *arguments)
-        finally:
-            if previous != device:
-                driver.set_current_device(previous)
+        elif driver.get_current_device() == device:
+            self._launch(grid, key, arguments, driver, device)
+        else:
+            with self._gpu.as_current():
+                self._launch(grid, key, arguments, driver, device)
+
+    def _launch(
+        self, grid: tuple[int, int], key: Hashable, arguments: Any, driver: Any, device: int
+    ) -> None:
+        run, function, metadata, _ = self._compiled.get(key) or self._compile(key, arguments)
+        if run is None or _hooked():
+            self.kernel[grid](*arguments, **self.options)
+        else:
+            stream = driver.get_current_stream(device)
+            run(*grid, 1, stream, function, metadata, None, None, None, *arguments)
 
     def _examine(self, given: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...], Hashable]:
-        """Tensors that the kernel can read, the arguments after the counts, and their key."""
-        tensors, traits = list(given), []
+        """Tensors that the kernel can address, the arguments after the counts, and their key."""
+        tensors, traits, kernel, layout = list(given), [], self.kernel.__name__, self._layout
         steps: dict[str, int] = {}
         sizes: dict[str, int] = {}
-        if self._layout == "strided":
+        if layout == "strided":
             leading = (1, 1, 1, *tensors[0].shape[:-1])[-3:]
             sizes = {"size_1": leading[1], "size_2": leading[2]}
         for index, name in self._taken:
             tensor = tensors[index]
             if not tensor.data_ptr():
                 raise ValueError(f"normfuse: expected {name} to have storage")
-            if f"{name}_0_stride" in self._strides:
-                steps |= _broadcast_strides(str(name), tensor)
-            elif not tensor.is_contiguous():
-                dense = tensor.stride(-1) == 1 or tensor.size(-1) == 1
-                if dense and f"{name}_stride" in self._strides:
-                    names = f"{name}_stride", f"{name}_batch_stride"
-                    steps.update(zip(names, _strides_of(tensor, self._layout), strict=False))
-                else:
-                    tensor = tensors[index] = tensor.contiguous()
+            tensor, own = addressing.addressed(kernel, str(name), tensor, layout, self._strides)
+            tensors[index] = tensor
+            steps |= own
             small = self._gpu.amd and tensor.untyped_storage().size() <= _LARGEST_INT32
             traits.append((tensor.data_ptr() % _ALIGNMENT == 0, small))
         unit = math.gcd(self._unit, *steps.values())
@@ -159,10 +159,10 @@ class Launcher:
                     raise
                 kind = TooLargeError if isinstance(error, OutOfResources) else KernelError
                 cause = f"{type(error).__name__}: {str(error).strip()}"
-                self._failures[key] = (
-                    kind,
-                    f"Triton's {self.kernel.__name__} kernel failed ({cause})",
-                )
+                message = f"Triton's {self.kernel.__name__} kernel failed ({cause})"
+                if kind is KernelError and self._gpu.is_capturing():
+                    raise CaptureError(f"while a graph was being captured, {message}") from error
+                self._failures[key] = kind, message
         kind, message = self._failures[key]
         raise kind(message)
 
@@ -171,27 +171,14 @@ class Launcher:
         needed, room = kernel.metadata.shared, self.tile.room(self._gpu)
         if needed > room:
             raise OutOfResources(needed, room, "shared memory")
-        kernel[1, 1, 1]  # loads it, and launches nothing
+        with _loading:
+            kernel[1, 1, 1]  # loads it, and launches nothing
         internals = [getattr(kernel, name, None) for name in ("run", "function", "packed_metadata")]
         known = _OLDEST_KNOWN <= release() <= _NEWEST_KNOWN and None not in internals
-        return _Compiled(*internals) if known else _PUBLIC
+        return _Compiled._make([*internals, kernel]) if known else _PUBLIC
 
 
 def _hooked() -> bool:
     """Whether a profiler wants to hear of launches, which only the public route tells it."""
     entering, leaving = _runtime.launch_enter_hook, _runtime.launch_exit_hook
     return bool(getattr(entering, "calls", entering) or getattr(leaving, "calls", leaving))
-
-
-def _strides_of(tensor: Tensor, layout: str) -> Sequence[int]:
-    """Between rows, which are evenly spaced, and for a batch of them between samples."""
-    strides = tensor.stride()
-    if layout in _AXES and len(strides) == 3:
-        return [strides[axis] for axis in _AXES[layout]]
-    steps = [step for step, size in zip(strides, tensor.shape[:-1], strict=False) if size > 1]
-    return steps[-1:] or [0]
-
-
-def _broadcast_strides(name: str, tensor: Tensor) -> dict[str, int]:
-    sizes, strides = (1, 1, 1, *tensor.shape[:-1])[-3:], (0, 0, 0, *tensor.stride()[:-1])[-3:]
-    return {f"{name}_{dim}_stride": strides[dim] if sizes[dim] > 1 else 0 for dim in range(3)}

@@ -4,6 +4,7 @@ A tile is `row` x `column`, in float32. Whatever belongs to a row or a column al
 stored with one dimension: with two, the compiler repeats the load or moves the whole tile.
 """
 
+import functools
 import inspect
 
 import triton
@@ -17,12 +18,19 @@ _ANY_POLICY = tl.constexpr("")
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def kernel(function):
+def kernel(function, aligned=True):
     """`triton.jit`, for which no count, stride or threshold is a reason to compile again."""
     names = inspect.signature(function).parameters
     counts = ("rows", "samples", "size_1", "size_2", "threshold")
     numbers = [name for name in names if name in counts or name.endswith("_stride")]
-    return triton.jit(function, do_not_specialize=numbers)
+    pointers = [name for name in names if name.endswith("_ptr") and not aligned]
+    return triton.jit(function, do_not_specialize=numbers, do_not_specialize_on_alignment=pointers)
+
+
+@functools.cache
+def at_any_address(jitted):
+    """The same kernel, compiled with no knowledge of its pointers' alignment."""
+    return kernel(jitted.fn, aligned=False)
 
 
 @triton.jit

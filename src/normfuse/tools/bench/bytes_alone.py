@@ -95,8 +95,7 @@ def in_place_of_kernels(device: torch.device) -> Iterator[None]:
 
 
 def _launcher(operation: Operation, direction: str, names: Sequence[str | None]) -> Launcher:
-    forward = direction == "forward"
-    written = operation.results(True) if forward else ["d" + name for name in operation.names()]
+    written = operation.writes(direction)
     large = [bool(name) and operation.describe(name or "")[0] == "element" for name in names]
 
     def launch(*tensors: Any) -> None:

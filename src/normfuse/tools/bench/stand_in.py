@@ -4,7 +4,9 @@ It takes CPU tensors, whose results are then never written. Triton decides betwe
 interpreting at import, and remembers its first target, so a process can have one such driver.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ class Device(NamedTuple):
 
 
 DEVICES = {
+    "sm_75": Device("cuda", 75, 32, 40, 65536),  # T4
     "sm_80": Device("cuda", 80, 32, 108, 166912),  # A100
     "sm_86": Device("cuda", 86, 32, 84, 101376),  # RTX 3090 Ti
     "sm_89": Device("cuda", 89, 32, 128, 101376),  # RTX 4090
@@ -43,7 +46,7 @@ class Launch(NamedTuple):
 class StandInDriver:
     def __init__(self, device: Device, record: Callable[[Launch], None] | None = None) -> None:
         self.device, self.record, self.utils = device, record, self
-        self.current, self.stream = 0, 0
+        self.current, self.stream, self.capturing = 0, 0, False
         self.binaries: list[bytes] = []
 
     def install(self) -> "StandInDriver":
@@ -63,8 +66,18 @@ class StandInDriver:
     def get_current_device(self) -> int:
         return self.current
 
-    def set_current_device(self, index: int) -> None:
-        self.current = index
+    def get_device_interface(self) -> Any:
+        """What is used of `torch.cuda`."""
+
+        @contextmanager
+        def device(index: int) -> Iterator[None]:
+            previous, self.current = self.current, index
+            try:
+                yield
+            finally:
+                self.current = previous
+
+        return SimpleNamespace(device=device, is_current_stream_capturing=lambda: self.capturing)
 
     def get_current_stream(self, index: int) -> int:
         return self.stream

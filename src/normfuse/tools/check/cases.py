@@ -11,7 +11,10 @@ from torch import float16 as f16
 from torch import float32 as f32
 
 import normfuse
+from normfuse.ops.curves import ACTIVATIONS
 from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.ops.glu import FUNCTIONS
+from normfuse.tools.check import internal
 from normfuse.tools.check.oracle import excesses
 
 OPERANDS = {
@@ -31,6 +34,11 @@ OPERANDS = {
     "group_norm": ("input", "weight", "bias"),
     "add_adaptive_layer_norm": ("input", "residual", "input_bias", "scale", "shift"),
     "add_adaptive_rms_norm": ("input", "residual", "input_bias", "scale", "shift"),
+    # In internal.py.
+    "activation": ("input", "bias"),
+    "packed_glu": ("input",),
+    "probed_gated_rms_norm": ("input", "gate", "weight"),
+    "probed_channel_layer_norm": ("input", "weight", "bias"),
 }
 
 # Each gives a tensor's values other strides or another address.
@@ -77,7 +85,8 @@ class Case:
 
     @property
     def callee(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(normfuse, self.function)
+        home = normfuse if self.function in normfuse.__all__ else internal
+        function: Callable[..., Any] = getattr(home, self.function)
         return normfuse.quantized(function, self.quantized) if self.quantized else function
 
     def __str__(self) -> str:
@@ -86,9 +95,11 @@ class Case:
         words = [self.function, "x".join(map(str, self.shape)), str(self.dtype), *changed]
         return " ".join(words).replace("torch.", "").replace("'", "")
 
-    def build(self, device: torch.device) -> tuple[dict[str, Any], list[Tensor | None]]:
+    def build(
+        self, device: torch.device, seed: int = 0
+    ) -> tuple[dict[str, Any], list[Tensor | None]]:
         """The call's arguments by name, and the incoming gradients of y and h."""
-        generator = torch.Generator(device).manual_seed(0)
+        generator = torch.Generator(device).manual_seed(seed)
 
         def random(
             shape: tuple[int, ...], dtype: torch.dtype, mean: float, spread: float
@@ -130,6 +141,8 @@ class Case:
         shape = self.shape
         if "residual" in arguments:
             shape = tuple(torch.broadcast_shapes(shape, residual_shape))
+        if self.function == "packed_glu":
+            shape = (*shape[:-1], shape[-1] // 2)
         grads: list[Tensor | None] = [None, None]
         for index, (output, option) in enumerate((("y", "out_dtype"), ("h", "sum_dtype"))):
             if (
@@ -144,9 +157,9 @@ class Case:
                     grads[index] = random((), dtype, self.constant_gradient, 0.0).expand(shape)
         return arguments, grads
 
-    def run(self, device: torch.device) -> dict[str, float]:
+    def run(self, device: torch.device, seed: int = 0) -> dict[str, float]:
         """Each result's error as a share of the allowed error."""
-        return excesses(self.callee, *self.build(device))
+        return excesses(self.callee, *self.build(device, seed))
 
 
 def _table() -> Iterator[Case]:
@@ -301,7 +314,7 @@ def _variants() -> Iterator[Case]:
 
 
 def _layers() -> Iterator[Case]:
-    for index, function in enumerate(("silu", "gelu", "gelu_tanh", "sigmoid")):
+    for index, function in enumerate(FUNCTIONS):
         curve = {"function": function}
         for dtype in KERNEL_DTYPES:
             yield Case("glu", "glu", (3, 5, 833) if index % 2 else (9, 1024), dtype, curve)
@@ -462,4 +475,36 @@ def _quantized() -> Iterator[Case]:
         )  # fmt: skip
 
 
-CASES = (*_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized())
+def _internal() -> Iterator[Case]:
+    shapes = ((3, 7, 50), (37, 1024), (9, 833))
+    for index, function in enumerate(ACTIVATIONS):
+        for step, dtype in enumerate(KERNEL_DTYPES):
+            drops = function == "identity" or (index + step) % 2
+            options = {"function": function, "dropout_p": 0.25 if drops else 0.0}
+            yield Case("activation", "activation", shapes[(index + step) % 3], dtype, options)
+    gelu = {"function": "gelu", "dropout_p": 0.1}
+    yield Case("activation", "activation", (9, 200), bf16, gelu, {"bias": f32})
+    yield Case("activation", "activation", (9, 200), f32, gelu, without=("bias",))
+    yield Case("activation", "activation", (0, 96), f32, gelu)
+    for name in OPERANDS["activation"]:
+        yield Case("activation", "activation", (9, 200), f32, gelu, frozen=(name,))
+
+    shapes = ((3, 7, 100), (9, 1536), (5, 1666))
+    for index, function in enumerate(FUNCTIONS):
+        for step, dtype in enumerate(KERNEL_DTYPES):
+            options = {"function": function, "gate_first": (index + step) % 2 == 0}
+            yield Case("packed_glu", "packed_glu", shapes[(index + step) % 3], dtype, options)
+    for shape in ((0, 96), (64,), (1, 64)):
+        yield Case("packed_glu", "packed_glu", shape)
+    for layout in ("sliced", "padded", "stepped", "transposed", "misaligned"):
+        yield Case("activation", "activation", (3, 5, 96), bf16, gelu, layout=layout)
+        yield Case("packed_glu", "packed_glu", (3, 5, 96), bf16, layout=layout)
+
+    gemma, llama, wide = {"weight_offset": 1.0}, {"round_before_weight": True}, {"out_dtype": f32}
+    for given in (gemma, llama, wide, llama | {"gate_first": True}, gemma | {"group_size": 40}):
+        yield Case("gated", "probed_gated_rms_norm", (9, 200), bf16, given)
+    for given in (gemma, wide):
+        yield Case("channels", "probed_channel_layer_norm", (2, 24, 35), bf16, given | {"dim": 1})
+
+
+CASES = (*_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized(), *_internal())

@@ -22,7 +22,7 @@ _FEW_ELEMENTS = 128
 def excesses(
     function: Callable[..., Any], arguments: Mapping[str, Any], grads: Sequence[Tensor | None] = ()
 ) -> dict[str, float]:
-    """Call one of the public functions; give each result's error as a share of what is allowed.
+    """Call one of the table's functions; give each result's error as a share of what is allowed.
 
     `grads` are the incoming gradients of y and h. The keys are "y", "h", and the names of the
     arguments that require a gradient. A quantised y has "scales" too.
@@ -44,8 +44,13 @@ def excesses(
     }
     center = function.__name__.endswith("layer_norm")
     given = {**arguments, **wide}
+    if function.__name__ == "packed_glu":
+        halves = ("gate", "up") if given.get("gate_first", True) else ("up", "gate")
+        given |= zip(halves, given["input"].chunk(2, -1), strict=True)
     if "up" in given:
-        exact: Sequence[Tensor] = [_curve(given) * given["up"]]
+        exact: Sequence[Tensor] = [_curve(given["gate"], given) * given["up"]]
+    elif function.__name__ == "activation":
+        exact = [_dropped(_curve(given["input"] + given.get("bias", 0.0), given), given, seed)]
     elif "num_groups" in given:
         exact = [_grouped(given)]
     elif function.__name__ == "rotary":
@@ -124,12 +129,10 @@ def _formula(
         rows = {**given, "input": h.movedim(given["dim"], -1)}
         dim = rows.pop("dim")
         return _formula(center, rows, input_dtype, seed, ())[0].movedim(-1, dim), h
-    gate = _curve(given) if "gate" in given else 1.0
+    gate = _curve(given["gate"], given) if "gate" in given else 1.0
     if given.get("gate_first"):
         h, gate = h * gate, 1.0
-    if given.get("dropout_p"):
-        h = h * dropout.factors(seed, h.shape, given["dropout_p"], torch.float64)
-    h = h * given.get("input_scale", 1.0)
+    h = _dropped(h, given, seed) * given.get("input_scale", 1.0)
     exact_sum = h = given.get("alpha", 1.0) * given.get("residual", 0.0) + h
     if returned_sum:
         h = h + (returned_sum[0] - h).detach()
@@ -143,6 +146,8 @@ def _formula(
         y = y + (y.to(input_dtype) - y).detach()
     if "weight" in given:
         y = y * (given["weight"] + given.get("weight_offset", 0.0))
+    if given.get("round_before_weight") and isinstance(gate, Tensor):  # it comes after the norm
+        y = y + (y.to(input_dtype) - y).detach()
     if "scale" in given:
         y = y * (given["scale"].sigmoid() if given.get("sigmoid") else 1 + given["scale"])
     shift = given.get("bias", given.get("shift"))
@@ -159,8 +164,15 @@ def _grouped(given: Mapping[str, Any]) -> Tensor:
     return y.movedim(-1, 1)
 
 
-def _curve(given: Mapping[str, Any]) -> Any:
-    z, function = given["gate"], given.get("function", "silu")
+def _dropped(x: Tensor, given: Mapping[str, Any], seed: Tensor) -> Tensor:
+    p = given.get("dropout_p")
+    return x * dropout.factors(seed, x.shape, p, torch.float64) if p else x
+
+
+def _curve(z: Tensor, given: Mapping[str, Any]) -> Any:
+    function = given.get("function", "silu")
+    if function in ("identity", "relu"):
+        return z if function == "identity" else z * (z > 0)
     if function == "gelu":
         return z * torch.special.erfc(-z / math.sqrt(2)) / 2
     t = math.sqrt(8 / math.pi) * (z + 0.044715 * z**3) if function == "gelu_tanh" else z
