@@ -74,6 +74,8 @@ class Case:
     mean: float = 0.5
     spread: float = 1.0
     constant_gradient: float | None = None
+    # A result of a few sums could cancel by chance, and then no bound holds. A mean prevents that.
+    gradient_mean: float = 0.0
     scale_shape: tuple[int, ...] | None = None  # of scale and shift, beside a residual
     input_scale_shape: tuple[int, ...] | None = None  # an add norm then has that operand
     quantized: torch.dtype | None = None  # no operand then requires a gradient
@@ -152,7 +154,7 @@ class Case:
             ):
                 dtype = self.options.get(option, natural)
                 if self.constant_gradient is None:
-                    grads[index] = random(shape, dtype, 0.0, 1.0)
+                    grads[index] = random(shape, dtype, self.gradient_mean, 1.0)
                 else:
                     grads[index] = random((), dtype, self.constant_gradient, 0.0).expand(shape)
         return arguments, grads
@@ -183,7 +185,9 @@ def _table() -> Iterator[Case]:
             )
     for function, options in forms:
         # With a negligible eps, the input gradient of such a row is all cancellation.
-        yield Case("widths", function, (40, 1), f32, {**options, "eps": 1.0})
+        yield Case(
+            "widths", function, (40, 1), f32, {**options, "eps": 1.0}, mean=2, gradient_mean=1
+        )
         yield Case("shapes", function, (96,), f32, options)
         yield Case("shapes", function, (2, 0, 96), f32, options)
     yield Case("shapes", "layer_norm", (4, 3, 5, 7), dims=3)
@@ -373,7 +377,7 @@ def _groups() -> Iterator[Case]:
             yield grouped((2, 64, 8, 8), 4, dtype, layout=layout)
             yield grouped((3, 21, 7, 9), 3, dtype, silu=bool(index), layout=layout)
         yield grouped((1, 6, 40001), 2, bf16, layout=layout)  # many pieces to a channel
-        yield grouped((1, 4, 130, 131), 1, layout=layout, mean=1e4)
+        yield grouped((1, 4, 130, 131), 1, layout=layout, mean=1e4, gradient_mean=1)
         yield grouped((1, 1030, 35), 2, silu=False, layout=layout, mean=3)
         yield grouped((2, 10, 3, 4, 5), 10, f16, layout=layout, mean=100)
         yield grouped((2, 6, 2, 3, 2, 5), 2, layout=layout, options={"eps": 0.0})
@@ -401,12 +405,15 @@ def _scaled() -> Iterator[Case]:
 
     pre_norm, drops = {"return_sum": True}, {"dropout_p": 0.3, "alpha": 1.7}
     column, sample, each, shared = (200,), (3, 1, 200), (3, 9, 200), (9, 200)
-    for index, shape in enumerate((column, sample, (3, 9, 1), each, shared, (3, 1, 1))):
+    depth, many = (24, 1, 1), (24, 2, 200)  # enough samples that their sums cannot all cancel
+    for index, shape in enumerate((column, sample, (3, 9, 1), each, shared, depth)):
         dtype, other = KERNEL_DTYPES[index % 3], KERNEL_DTYPES[(index + 1) % 3]
-        yield scaled("add_layer_norm", shape, dtype, drops)
-        yield scaled("add_rms_norm", shape, other, pre_norm, without=("input_bias",))
-        yield scaled("add_layer_norm", shape, f32, without=("input_bias",), frozen=("input_scale",))
-    yield scaled("add_layer_norm", ())
+        sized = {"shape": many if shape == depth else each}
+        unbiased = sized | {"without": ("input_bias",)}
+        yield scaled("add_layer_norm", shape, dtype, drops, **sized)
+        yield scaled("add_rms_norm", shape, other, pre_norm, **unbiased)
+        yield scaled("add_layer_norm", shape, f32, frozen=("input_scale",), **unbiased)
+    yield scaled("add_layer_norm", (), f32, pre_norm, gradient_mean=1)
     yield scaled("add_layer_norm", (1, 1, 200), bf16, pre_norm, {"input_scale": f32})
     yield scaled("add_layer_norm", sample, f32, {"save_output": True, **drops})
     yield scaled("add_rms_norm", shared, f32, {"save_output": True})
@@ -415,7 +422,7 @@ def _scaled() -> Iterator[Case]:
     yield scaled("add_layer_norm", sample, residual_shape=(9, 200))
     yield scaled("add_rms_norm", (2, 1, 1, 200), residual_shape=(2, 3, 9, 200))
     yield scaled("add_layer_norm", (2, 1, 20000), shape=(2, 2, 20000))
-    yield scaled("add_rms_norm", (3, 1), f32, pre_norm, shape=(3, 20000))
+    yield scaled("add_rms_norm", (3, 1), f32, pre_norm, shape=(3, 20000), gradient_mean=1)
     yield scaled("add_layer_norm", (2, 1, 24), shape=(2, 700, 24), constant_gradient=0.1)
     yield scaled("add_layer_norm", (2, 1, 96), shape=(2, 0, 96))
     yield scaled("add_layer_norm", (0, 1, 96), shape=(0, 2, 96))
@@ -434,10 +441,11 @@ def _scaled() -> Iterator[Case]:
     yield scaled(layer, sample, f32, {**pre_norm, "sum_dtype": bf16}, **dit)
     yield scaled(layer, sample, f32, pre_norm, loss="h", **dit)
     for of_input_scale, of_scale in (
-        (column, sample), ((3, 1, 1), shared), (shared, shared), (sample, each), (sample, shared),
+        (column, sample), (shared, shared), (sample, each), (sample, shared),
         (None, each), (None, column), ((3, 9, 1), each),
     ):  # fmt: skip
         yield scaled(layer, of_input_scale, f32, drops, scale_shape=of_scale)
+    yield scaled(layer, depth, f32, drops, shape=many, scale_shape=many[1:])
     yield scaled(
         rms, None, f32, {"shift": None}, scale_shape=sample, without=("input_bias", "shift")
     )
