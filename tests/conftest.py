@@ -1,3 +1,4 @@
+import ctypes
 import os
 import shlex
 import warnings
@@ -13,6 +14,7 @@ from thresholds import at_any_size  # noqa: F401
 
 import normfuse
 from normfuse import backends
+from normfuse.accelerate import devices
 from normfuse.backends.cpu import library
 from normfuse.runtime import bound, selection
 
@@ -20,6 +22,9 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter.quicken()  # on import, so that the distributed tests' ranks get it too
+
+# In this mode torch fills fresh memory with NaN, so a result that no kernel wrote cannot pass.
+torch.set_deterministic_debug_mode("warn")
 
 with suppress(ImportError):  # `make gpu` runs test_gpu.py without it
     from hypothesis import HealthCheck, settings
@@ -56,6 +61,7 @@ def forget_backends():
     library.load.cache_clear()
     selection._native_or_warn.cache_clear()
     backends._warned.clear()
+    devices._obstacles.clear()
     bound.cache.clear()
 
 
@@ -138,6 +144,17 @@ def counting():
     forget_backends()
 
 
+@contextmanager
+def poisoned_heap():
+    """The C++ kernels' scratch memory is not torch's. glibc can fill it with bytes that are NaN."""
+    perturb, mallopt = -6, getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+    mallopt(perturb, 0x100)  # a new block gets the complement of the low byte
+    try:
+        yield
+    finally:
+        mallopt(perturb, 0)
+
+
 @pytest.fixture
 def calls():
     with counting() as counts:
@@ -152,7 +169,8 @@ def _forced(request, monkeypatch, calls):
         monkeypatch.setenv("NORMFUSE_CPU_ISA", variant)
         forget_backends()
         assert library.load().isa == variant
-    with normfuse.use_backend(backend):  # which raises, where it cannot serve, and never falls back
+    # A forced back end raises where it cannot serve, and never falls back.
+    with normfuse.use_backend(backend), poisoned_heap():
         yield Target(backend, torch.device("cuda:0" if variant == "gpu" else "cpu"), calls)
 
 

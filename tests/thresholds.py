@@ -6,12 +6,8 @@ from normfuse.accelerate import limits
 
 
 def lift_limits(monkeypatch):
-    def pays(block, shape, on_cpu, function, dropout_p):
-        return function.startswith("gelu") or (function in ("identity", "relu") and dropout_p > 0)
-
-    monkeypatch.setattr(limits, "activation_pays", pays)
-    monkeypatch.setattr(limits, "_FEWEST_IN_TRAINING", 1)
-    monkeypatch.setattr(limits, "_FEWEST_IN_EVAL", 1)
+    for name in ("IN_TRAINING", "IN_EVAL", "DROPPED", "UNDROPPED", "ON_GPU"):
+        monkeypatch.setattr(limits, f"_FEWEST_{name}", 1)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """`quantized`, which wraps a norm so that its kernel writes one byte for each element."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from normfuse.ops.gated import GatedNorm
 from normfuse.ops.quantization import LIMITS, Quantized
 from normfuse.ops.scaled_add import AddAdaptiveNorm
 from normfuse.runtime import route
+from normfuse.runtime.wrapped import Wrapped
 
 _WITH_OUT_DTYPE = (
     functional.layer_norm,
@@ -65,4 +65,5 @@ def quantized(function: Callable[..., Any], dtype: torch.dtype) -> Callable[...,
         options = kind.Options(center=center, out_dtype=option, **given)
         return route.run(function, kind, options, operands)
 
-    return functools.wraps(function)(by_signature if function in _OTHERS else by_keyword)
+    call = by_signature if function in _OTHERS else by_keyword
+    return Wrapped(call, quantized, function, dtype)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.accelerate.swap import autocast_dtype
-from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.accelerate.devices import on_gpu
+from normfuse.accelerate.swap import autocast_dtype, served
 from normfuse.runtime.activation import activate, linear
 
 # On the CPU, sequences this long on average are worth a call each.
@@ -53,8 +53,7 @@ def attend(
 
 def drops_slowly(query: Tensor, dropout_p: float) -> bool:
     """Whether torch would draw and keep a mask of one float for each pair of tokens."""
-    plain = type(query) is Tensor and query.is_cpu and query.dtype in KERNEL_DTYPES
-    return 0 < dropout_p <= 1 and plain
+    return 0 < dropout_p <= 1 and served(query) and not on_gpu(query)
 
 
 def with_weights(
@@ -165,7 +164,7 @@ class Packing(NamedTuple):
         """Each sequence attends to itself. The result is [1, real tokens, heads, size]."""
         tokens = [each.transpose(1, 2) for each in (query, key, value)]
         lengths = [length for length in self.lengths if length]
-        if query.is_cpu and query.shape[2] >= _LONG * len(lengths):
+        if not on_gpu(query) and query.shape[2] >= _LONG * len(lengths):
             results = [
                 attend(
                     q.transpose(1, 2),

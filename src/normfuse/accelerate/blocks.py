@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from normfuse.accelerate import limits, norms, roles, stock, swap
+from normfuse.accelerate import devices, limits, norms, roles, stock, swap
 from normfuse.accelerate.rewriting import calls, links, outline
 from normfuse.accelerate.rewriting.deferred import computed
 from normfuse.accelerate.rewriting.engine import Frame
@@ -27,7 +27,8 @@ def rewritten(module: nn.Module) -> Any:
 def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if args else kwargs.get("hidden_states")
     # Norms are fused at any size, so they need their protection at any size.
-    if limits.is_small(module, x) and in_place.KIND not in module.__dict__[swap.MARK]:
+    idle = limits.is_small(module, x) or devices.lacks_kernels(x)
+    if idle and in_place.KIND not in module.__dict__[swap.MARK]:
         return NotImplemented
     function = rewritten(module)
     return NotImplemented if function is None else function(module, *args, **kwargs)

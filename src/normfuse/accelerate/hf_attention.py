@@ -58,7 +58,8 @@ def _attention(module: nn.Module) -> Finding | None:
         return Finding("attention", True, "it stays eager where its weights may be looked at")
     if not registry.has_dropout(module):
         return Finding("attention", False, "it runs SDPA with no dropout, which is the fastest")
-    return Finding("attention", True, "only its dropout is fused, on the CPU")
+    note, on_gpu = "only its dropout is fused, on the CPU", "on a GPU, SDPA's own dropout is fused"
+    return Finding("attention", True, note, not_on_gpu=on_gpu)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import blocks, hf_attention, layer_probe, limits, swap
+from normfuse.accelerate import blocks, hf_attention, layer_probe, limits, probing, swap
 from normfuse.accelerate.attention import Packing
 from normfuse.accelerate.rules.registry import KEYWORD, Request
 from normfuse.accelerate.swap import Finding, Place, served
@@ -61,7 +61,7 @@ def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not unpads and "attention" not in kinds:
         return blocks.forward(layer, *args, **kwargs)
     x, mask = _arguments(args, kwargs)
-    if not unpads and limits.is_small(layer, x):
+    if not unpads and (limits.is_small(layer, x) or not served(x)):
         return blocks.forward(layer, *args, **kwargs)
 
     inside = list(layer.modules())[1:]
@@ -81,6 +81,8 @@ def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The layer's result from the real tokens alone, if there is padding and nothing needs it."""
+    if probing.is_capturing():  # a graph has fixed shapes, and cannot count the tokens
+        return None
     options = {name: value for name, value in kwargs.items() if name not in _ARGUMENTS}
     others = [*args, *(value for name, value in options.items() if name not in _POSITIONS)]
     if not all(value is None or isinstance(value, (bool, int)) for value in others):

@@ -43,7 +43,7 @@ def obstacle(layer: nn.Module, kind: str) -> str:
     ignored = "layer_idx" if kind == "attention" else None
     key = (kind, *(_description(module, ignored) for module in layer.modules()))
     if (verdict := _verdicts.get(key)) is None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if probing.is_capturing():
             return "a CUDA graph is being captured"
         if len(_verdicts) >= _MOST_VERDICTS:
             _verdicts.clear()

@@ -11,7 +11,7 @@ from normfuse.ops.curves import ACTIVATIONS
 # A block's operands are measured against the first two, and an activation's against the others.
 # The GPU's is an estimate.
 _FEWEST_IN_TRAINING, _FEWEST_IN_EVAL = 1 << 14, 1 << 19
-_FEWEST_DROPPED, _FEWEST_UNDROPPED, _FEWEST_ON_GPU = 1 << 14, 1 << 19, 1 << 22
+_FEWEST_DROPPED, _FEWEST_UNDROPPED, _FEWEST_ON_GPU = 1 << 14, 1 << 19, 1 << 19
 
 
 def fewest(block: nn.Module) -> int:
@@ -37,6 +37,6 @@ def activation_pays(
         return False
     if function in ("identity", "relu") and not (dropout_p and on_cpu):
         return False
-    if not on_cpu:  # a GPU's own GELU runs at memory speed, so only dropout leaves passes to save
-        return dropout_p > 0 and elements >= _FEWEST_ON_GPU
+    if not on_cpu:
+        return elements >= _FEWEST_ON_GPU
     return elements >= (_FEWEST_DROPPED if dropout_p else _FEWEST_UNDROPPED)

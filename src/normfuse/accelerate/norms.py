@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import modules
-from normfuse.accelerate import formulas, overwritten, roles, stock, swap
+from normfuse.accelerate import devices, formulas, overwritten, roles, stock, swap
 from normfuse.accelerate.formulas import Call, Formula
 from normfuse.accelerate.spying import Memo
 from normfuse.accelerate.swap import Finding, Place, served
@@ -20,6 +20,7 @@ from normfuse.functional import layer_norm, rms_norm
 from normfuse.ops import checks
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.modules import attribute, is_leaf
+from normfuse.runtime.watchers import PLAIN
 
 ALREADY = "it is normfuse's own"
 _KINDS = {True: "layer_norm", False: "rms_norm"}
@@ -58,10 +59,12 @@ def _examine_torch(module: nn.Module, place: Place | None = None) -> list[Findin
 def _torch_norm(module: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or type(x) is not Tensor or (center := _torch_centers(module)) is None:
         return NotImplemented
-    weight = attribute(module, "weight")
+    weight, bias = attribute(module, "weight"), attribute(module, "bias") if center else None
+    if not (devices.has_kernels(x) and _is_readable(weight) and _is_readable(bias) and x.numel()):
+        return NotImplemented
     x = overwritten.safe_to_save(x)
     if center:
-        return layer_norm(x, module.normalized_shape, weight, attribute(module, "bias"), module.eps)
+        return layer_norm(x, module.normalized_shape, weight, bias, module.eps)
     return rms_norm(x, module.normalized_shape, weight, module.eps)
 
 
@@ -166,12 +169,14 @@ def parameters_fit(weight: Any, bias: Any, width: int, device: torch.device) -> 
     """Whether a kernel can read each of the two that is there."""
     for each in (weight, bias):
         if each is not None and not (
-            roles.are_plain(each)
-            and (each.shape, each.device) == ((width,), device)
-            and each.dtype in KERNEL_DTYPES
+            _is_readable(each) and (each.shape, each.device) == ((width,), device)
         ):
             return False
     return True
+
+
+def _is_readable(parameter: Any) -> bool:
+    return parameter is None or (type(parameter) in PLAIN and parameter.dtype in KERNEL_DTYPES)
 
 
 def _fits_a_probe(ndim: int, width: int) -> bool:

@@ -42,6 +42,11 @@ def isolated(probe: Callable[[], Found]) -> Found | str:
     return found[-1]
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Nothing can then be probed, or read on the host."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def noise(*shape: int, seed: int = 0) -> Tensor:
     """Normal float32 values on the CPU, whatever the defaults. torch's random state is not used."""
     generator = torch.Generator("cpu").manual_seed(seed)

@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from normfuse.accelerate import norms, swap, walk
+from normfuse import backends
+from normfuse.accelerate import devices, norms, swap, walk
 from normfuse.accelerate.rules import in_place
+from normfuse.ops.declaration import KERNEL_DTYPES
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -71,11 +73,37 @@ def report(model: nn.Module) -> Report:
     """Which of the model's norms and blocks are fused, and why the others are not."""
     entries = []
     for name, module, _, findings in walk.sites("report", model, ("attention", "unpad")):
-        for kind, fused, reason, idle in findings:
+        weights = _nearest_weights(model, name)
+        for kind, fused, reason, idle, not_on_gpu in findings:
             if kind == in_place.KIND:
                 continue
             if fused and kind not in swap.kinds_of(module):
                 fused, reason = False, f"accelerate has not run with {walk.KEYWORDS[kind]}=True"
             fused = (fused and not idle) or reason == norms.ALREADY
+            if fused and weights:
+                if why := _why_stock(weights, not_on_gpu):
+                    fused, reason = False, why
+                elif failure := backends.failure_on(weights[0].device):
+                    reason = f"the slow reference stands in for a kernel: {failure}"
             entries.append(Entry(name, kind, fused, reason))
     return Report(entries)
+
+
+def _nearest_weights(model: nn.Module, name: str) -> list[Tensor]:
+    """The module's or else an ancestor's, which tell the device and the dtype of its inputs.
+
+    Quantised weights tell no dtype, and those on the meta device are yet to be loaded elsewhere.
+    """
+    while True:
+        own = model.get_submodule(name).parameters()
+        found = [p for p in own if p.is_floating_point() or p.is_complex()]
+        weights: list[Tensor] = [p for p in found if p.itemsize > 1 and not p.is_meta]
+        if weights or not name:
+            return weights
+        name = name.rpartition(".")[0]
+
+
+def _why_stock(weights: list[Tensor], not_on_gpu: str) -> str:
+    if not any(each.dtype in KERNEL_DTYPES for each in weights):
+        return f"normfuse has no kernels for {str(weights[0].dtype).removeprefix('torch.')}"
+    return devices.obstacle(weights[0].device) or not_on_gpu * devices.on_gpu(weights[0])

@@ -28,7 +28,7 @@ from torch.nn import Parameter
 
 from normfuse.accelerate import stock, swap
 from normfuse.accelerate.audit import Audit, name_of, refuse_lengths
-from normfuse.accelerate.probing import Declined, Found, isolated
+from normfuse.accelerate.probing import Declined, Found, is_capturing, isolated
 from normfuse.accelerate.source import contents
 from normfuse.runtime.private.modules import attribute
 
@@ -333,7 +333,7 @@ class Memo(Generic[Found]):
                         break
                 else:
                     return found, values
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return "a CUDA graph is being captured", {}
 
         spy = Spy(module, function)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from normfuse.accelerate import source
-from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.accelerate.devices import has_kernels
 from normfuse.runtime.private.calls import any_autocast, recorded
 
 # The instance attribute that switches the fused forward on: a tuple of the kinds of work to fuse.
@@ -43,6 +43,7 @@ class Finding(NamedTuple):
     fusable: bool
     reason: str = ""  # why not, or else what to know
     idle: bool = False  # fusable, but not while the reason holds
+    not_on_gpu: str = ""  # why it is idle on a GPU, if it is
 
 
 class Place(NamedTuple):
@@ -131,8 +132,7 @@ def served(tensor: object) -> bool:
     """Whether an argument is of the ordinary sort that fused forwards take."""
     return (
         type(tensor) is Tensor
-        and tensor.dtype in KERNEL_DTYPES
-        and (tensor.is_cpu or tensor.is_cuda)
+        and has_kernels(tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_neg())
         and tensor.ndim > 0

@@ -65,6 +65,11 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     return None
 
 
+def failure_on(device: torch.device) -> str | None:
+    """Why the reference stands in for one of the device's kernels, if it has had to."""
+    return _warned.get(device)
+
+
 def bind(
     name: str,
     device: torch.device,

@@ -1,6 +1,5 @@
 """The plain and the add norms, for plain tensors that are each one rank's part of a whole."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,6 +10,7 @@ from normfuse.distributed.groups import Group
 from normfuse.ops.add import AddNorm
 from normfuse.ops.declaration import Operation
 from normfuse.ops.plain import PlainNorm
+from normfuse.runtime.wrapped import Wrapped
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,7 +29,7 @@ def sequence_parallel(function: Function, group: Group = None) -> Function:
 
     Forward sends nothing. Backward sums the parameters' gradients over the group.
     """
-    return _for_layout("sequence_parallel", function, group, shards.Layout(rows=[group]))
+    return _for_layout(sequence_parallel, function, group, shards.Layout(rows=[group]))
 
 
 def width_sharded(function: Function, group: Group = None) -> Function:
@@ -37,16 +37,15 @@ def width_sharded(function: Function, group: Group = None) -> Function:
 
     Every shape and parameter is this rank's part. Each direction has one small collective.
     """
-    return _for_layout("width_sharded", function, group, shards.Layout(columns=[group]))
+    return _for_layout(width_sharded, function, group, shards.Layout(columns=[group]))
 
 
-def _for_layout(caller: str, function: Function, group: Group, layout: shards.Layout) -> Function:
-    groups.checked(caller, group)
+def _for_layout(maker: Any, function: Function, group: Group, layout: shards.Layout) -> Function:
+    groups.checked(caller := maker.__name__, group)
     if function not in _SIGNATURES:
         names = ", ".join(f"normfuse.{each.__name__}" for each in _SIGNATURES)
         raise TypeError(f"{caller}: function is {function!r}, expected one of {names}")
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = _SIGNATURES[function].bind(*args, **kwargs)
         bound.apply_defaults()
@@ -59,4 +58,4 @@ def _for_layout(caller: str, function: Function, group: Group, layout: shards.La
         options = kind.Options(center=center, **given)
         return shards.run(layout, function, kind, options, operands, out)
 
-    return cast(Function, call)
+    return cast(Function, Wrapped(call, maker, function, group))

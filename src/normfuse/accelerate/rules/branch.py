@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normfuse.accelerate import limits, overwritten, swap
+from normfuse.accelerate import devices, limits, overwritten, swap
 from normfuse.accelerate.rewriting.deferred import Deferred, computed
 from normfuse.accelerate.rewriting.engine import Frame, Rule
 from normfuse.accelerate.roles import GATES, Callee
@@ -40,6 +40,11 @@ class Branch(Deferred):
     @property
     def dtype(self) -> torch.dtype:
         return (self.linear and swap.autocast_dtype(self.input.device)) or self.input.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        parameters = self.linear.parameters() if self.linear else ()
+        return self.input.requires_grad or any(each.requires_grad for each in parameters)
 
     def then(self, callee: Callee, **changes: Any) -> "Branch":
         return replace(self, written=(*self.written, callee), **changes)
@@ -76,7 +81,10 @@ class Branch(Deferred):
         module, function, p = self.frame.module, self.function, self.dropout_p
         # The kernel's result is contiguous, and stock's has its input's strides.
         if kind and (self.linear or self.input.is_contiguous()):
-            if limits.activation_pays(module, self.shape, self.input.is_cpu, function, p):
+            on_cpu = not devices.on_gpu(self.input)
+            # A GPU's own GELU runs at memory speed. What is left to win is a mask, or memory.
+            gains = on_cpu or p > 0 or (torch.is_grad_enabled() and self.requires_grad)
+            if gains and limits.activation_pays(module, self.shape, on_cpu, function, p):
                 x, bias = self.without_bias()
                 x = x if function == "identity" else overwritten.safe_to_save(x)
                 result = activation.activate(x, bias, function, p)

@@ -112,8 +112,10 @@ def _has_matrices(module: nn.Module) -> bool:
 
 def _examine(outline: Outline) -> list[Finding]:
     letters, callees = _letters(outline.steps)
-    if re.search("[Lxa]G|LRD", letters):
+    if re.search("[Lxa]G", letters):
         return [Finding("mlp", True)]
+    if "LRD" in letters:
+        return [Finding("mlp", True, not_on_gpu="on a GPU, ReLU and dropout are left to torch")]
     if "g" in letters and _has_matrices(outline.module):
         gate = callees[letters.index("g")]
         if isinstance(gate, nn.Module) and is_hooked(gate):

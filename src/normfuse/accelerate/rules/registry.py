@@ -122,8 +122,7 @@ def _packed(module: nn.Module, function: Any, request: Any, qkv: list[Any], opti
 def _suits_sdpa(mask: Tensor | None) -> bool:
     if mask is None:
         return True
-    capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()  # so it cannot be read
-    return mask.ndim > 1 and not capturing and not attention.hides_a_whole_row(mask)
+    return mask.ndim > 1 and not probing.is_capturing() and not attention.hides_a_whole_row(mask)
 
 
 def has_dropout(module: nn.Module) -> bool:

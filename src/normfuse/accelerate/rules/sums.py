@@ -91,11 +91,8 @@ class Sum(Deferred):
         return y
 
     def _requires_grad(self) -> bool:
-        parameters = self.branch.linear.parameters() if self.branch.linear else ()
         scales = [self.scaled.scale] if self.scaled else []
-        return any(
-            t.requires_grad for t in (self.residual, self.branch.input, *scales, *parameters)
-        )
+        return self.branch.requires_grad or any(t.requires_grad for t in (self.residual, *scales))
 
 
 def as_branch(frame: Frame, x: Any) -> Branch:

@@ -8,6 +8,7 @@ import torch
 from normfuse.backends.errors import UnavailableError
 from normfuse.backends.triton.gpu import Gpu, release
 from normfuse.ops.declaration import Launcher, Operation
+from normfuse.ops.glu import Glu
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 75  # the oldest compute capability for which the kernels have been checked
@@ -43,3 +44,11 @@ def bind(
     binders = importlib.import_module(f"{__name__}.binders")
     launch: Launcher = binders.bind(operation, direction, names, Gpu.of(device), device)
     return launch
+
+
+def try_out(device: torch.device) -> None:
+    """Compile, load and launch the smallest kernel. Raises UnavailableError if that fails."""
+    if Gpu.of(device).driver is not None:  # the interpreter compiles nothing
+        x = torch.zeros(8, dtype=torch.float32, device=device)
+        operation = Glu(dtypes=(x.dtype,) * 2, columns=(8,), out_dtype=x.dtype, function="silu")
+        bind(operation, "forward", ("gate", "up", "y"), device)(x, x, x)
