@@ -42,6 +42,8 @@ def attend(
             if attn_mask is not None:
                 if attn_mask.dtype == torch.bool:
                     attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+                elif low := autocast_dtype(query.device):  # float32's lowest value becomes -inf
+                    attn_mask = attn_mask.to(low)
                 if (found := attn_mask.amax(-1, keepdim=True) == -math.inf).any():
                     blind, attn_mask = found, attn_mask.masked_fill(found, 0)
             result, _ = with_weights(query, key, value, attn_mask, dropout_p, scale)

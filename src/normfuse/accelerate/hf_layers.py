@@ -19,7 +19,6 @@ from normfuse.accelerate.rules.registry import KEYWORD, Request
 from normfuse.accelerate.swap import Finding, Place, served
 from normfuse.runtime.private.modules import hooks_of
 
-ZEROS_ONLY = "zeros"  # in place of "unpad": stock's work, with the same zeros for padding
 _ARGUMENTS = ("hidden_states", "attention_mask")
 _POSITIONS = ("position_ids", layer_probe.TABLES)
 
@@ -55,8 +54,6 @@ def _run(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     kinds = layer.__dict__[swap.MARK]
-    if ZEROS_ONLY in kinds:
-        return _recorded(layer, *args, **kwargs)
     unpads = "unpad" in kinds
     if not unpads and "attention" not in kinds:
         return blocks.forward(layer, *args, **kwargs)
@@ -119,10 +116,14 @@ def _are_tables(tables: object, real: Tensor) -> bool:
 
 def _recorded(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stock's work. With unpad, padding is zero all the same."""
-    kinds = layer.__dict__[swap.MARK]
-    if "unpad" not in kinds and ZEROS_ONLY not in kinds:
+    if "unpad" not in layer.__dict__[swap.MARK]:
         return NotImplemented
     result = swap.original_class(layer).forward(layer, *args, **kwargs)
+    return with_zeros(layer, args, kwargs, result)
+
+
+def with_zeros(layer: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
+    """Stock's result with zeros for padding. It has the signature of a forward hook."""
     return _zeroed(result, _arguments(args, kwargs)[1])
 
 

@@ -1,5 +1,6 @@
 """torch's private API for modules: their hooks, parameters and children."""
 
+import functools
 import traceback
 from typing import Any
 
@@ -17,6 +18,10 @@ _UNKNOWN = {0: object()}
 _GLOBAL_HOOKS = [getattr(hooks, f"_global_{kind}_hooks", _UNKNOWN) for kind in _HOOK_KINDS]
 
 
+class Bystander(functools.partial[None]):
+    """A hook of normfuse's own, for which no fusion gives way. It misses a fused child's calls."""
+
+
 def hooks_of(module: nn.Module) -> list[object]:
     """Whatever runs when the module is called, besides its class's forward. No public list says.
 
@@ -25,6 +30,7 @@ def hooks_of(module: nn.Module) -> list[object]:
     state = module.__dict__
     tables = (*_GLOBAL_HOOKS, *(state.get(f"_{kind}_hooks", _UNKNOWN) for kind in _HOOK_KINDS))
     found = [hook for table in tables for hook in table.values()]
+    found = [hook for hook in found if type(hook) is not Bystander]
     found += [state[name] for name in _REPLACEMENTS if state.get(name)]
     return [hook for hook in found if getattr(hook, "__module__", None) not in _TRACKERS]
 
