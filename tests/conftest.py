@@ -14,7 +14,7 @@ from thresholds import at_any_size  # noqa: F401
 
 import normfuse
 from normfuse import backends
-from normfuse.accelerate import devices
+from normfuse.accelerate import devices, group_norms
 from normfuse.backends.cpu import library
 from normfuse.runtime import bound, selection
 
@@ -62,6 +62,7 @@ def forget_backends():
     selection._native_or_warn.cache_clear()
     backends._warned.clear()
     devices._obstacles.clear()
+    group_norms._layouts.clear()
     bound.cache.clear()
 
 

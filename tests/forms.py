@@ -2,8 +2,6 @@
 
 import torch
 
-import normfuse
-from normfuse.runtime.activation import activate
 from normfuse.tools.check.cases import TABLES, Case
 
 SHAPE = (3, 5, 24)
@@ -17,7 +15,7 @@ def of_case(case):
         arguments, _ = case.build(torch.device(device))
         names = [name for name, value in arguments.items() if getattr(value, "requires_grad", 0)]
         options = {name: value for name, value in arguments.items() if name not in names}
-        function = getattr(normfuse, case.function)
+        function = case.callee
 
         def call(*tensors):
             results = function(**options, **dict(zip(names, tensors, strict=True)))
@@ -26,13 +24,6 @@ def of_case(case):
         return call, [arguments[name] for name in names]
 
     return build
-
-
-def activation(device):
-    tensors = [
-        torch.randn(shape, device=device, requires_grad=True) for shape in (SHAPE, SHAPE[-1])
-    ]
-    return lambda x, bias: (activate(x, bias, "gelu", 0.3),), tensors
 
 
 CASES = {
@@ -62,10 +53,12 @@ CASES = {
         "", "adaptive_layer_norm", SHAPE, options={"sigmoid": True}, residual_shape=(5, 24)
     ),
     "glu": Case("", "glu", SHAPE, layout="sliced"),
+    "packed glu": Case("", "packed_glu", SHAPE),
+    "activation": Case("", "activation", SHAPE, options={**DROPS, "function": "gelu"}),
     "rotary": Case("", "rotary", SHAPE, residual_shape=(5, 16), layout="heads", frozen=TABLES),
     "rotary norm": Case("", "rotary_layer_norm", SHAPE, residual_shape=(5, 24), frozen=TABLES),
 }  # fmt: skip
-FORMS = {name: of_case(case) for name, case in CASES.items()} | {"activation": activation}
+FORMS = {name: of_case(case) for name, case in CASES.items()}
 
 
 def loss_of(outputs):

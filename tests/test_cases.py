@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+import platform
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,8 +19,11 @@ from hypothesis import strategies as st
 from relocation import Fenced
 
 from normfuse.backends.cpu import library as cpu
+from normfuse.ops import OPERATIONS
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.ops.glu import FUNCTIONS
+from normfuse.ops.width_sharded import SHARDED
+from normfuse.runtime import bound
 from normfuse.runtime.activation import activate
 from normfuse.tools.check.cases import CASES, LAYOUTS, OPERANDS, TABLES, Case
 from normfuse.tools.check.oracle import excess, excesses
@@ -31,11 +37,8 @@ def assert_accurate(case, target):
     wanted = set() if case.quantized else set(case.operands) - set(case.frozen)
     assert wanted <= shares.keys()
     if target.backend != "reference":
-        if "glu" in case.function or "rotary" in case.function:
-            assert target.calls == {case.function.split("_")[0]: 1 + bool(wanted)}
-            return
-        if case.function == "group_norm":
-            assert target.calls == {"group_norm": 1 + bool(wanted)}
+        if kernel := re.search("glu|rotary|group_norm|activation", case.function):
+            assert target.calls == {kernel[0]: 1 + bool(wanted)}
             return
         assert target.calls["forward"] == 1
         passed_on = wanted == {"shift"} and not target.calls["backward"]  # it may be dy itself
@@ -56,6 +59,33 @@ def test_case(case, target):
     if target.interpreted and case.shape[-1] > 60000:  # backward has no further regime out there
         case = dataclasses.replace(case, frozen=OPERANDS[case.function])
     assert_accurate(case, target)
+
+
+def test_the_table_has_every_operation(fresh_backends):
+    """But for the width-sharded ones, which need several ranks."""
+    for case in CASES:
+        if math.prod(case.shape) < 10_000:
+            case.callee(**case.build(torch.device("cpu"))[0])
+    reached = {type(call.operation) for call in bound.cache.values()}
+    assert reached == set(OPERATIONS) - set(SHARDED.values())
+
+
+def test_fresh_memory_is_nan(kernels):
+    assert torch.empty(1000, device=kernels.device).isnan().all()
+    if platform.libc_ver()[0] == "glibc":
+        assert numpy.isnan(numpy.empty(100_000, numpy.float32)).all()  # which is malloc's
+
+
+def test_no_result_of_a_few_sums_can_fail_by_chance(calls):
+    """A GPU draws other data from a seed than the CPU does."""
+    cpu, tried = torch.device("cpu"), 0
+    for case in CASES:
+        if 0 < math.prod(case.shape) < 20_000:
+            leaves = [t for t in case.build(cpu)[0].values() if getattr(t, "requires_grad", False)]
+            if any(leaf.numel() < 8 for leaf in leaves):
+                tried += 1
+                assert max(max(case.run(cpu, seed).values()) for seed in range(40)) <= 1, str(case)
+    assert tried >= 8
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import normfuse
 from normfuse import add_layer_norm, layer_norm, rms_norm, use_backend
 from normfuse.backends.cpu import library as cpu
 from normfuse.runtime import selection, strides
@@ -85,6 +86,24 @@ def test_numbers_in_unusual_forms():
         assert_close(layer_norm(x, shape, eps=np.float32(0.5)), F.layer_norm(x, (4,), eps=0.5))
     for value in (0.5, 2.0):
         assert_close(layer_norm(x, 4, eps=eps.fill_(value)), F.layer_norm(x, (4,), eps=value))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: normfuse.group_norm(x, n),
+        lambda x, n: normfuse.gated_rms_norm(x, x, group_size=n),
+        lambda x, n: normfuse.channel_layer_norm(x, dim=n),
+        lambda x, n: normfuse.layer_norm(x[..., : int(n)], [n]),
+    ],
+)
+def test_a_count_may_be_a_tensor(call, calls):
+    x, count = torch.randn(3, 4, 6), torch.tensor(0)
+    for value in (2, 1, 2):
+        assert torch.equal(call(x, count.fill_(value)), call(x, value))
+    assert calls.total() == 6
+    with pytest.raises(TypeError, match="expected"):
+        call(x, torch.tensor(2.0))
 
 
 def test_out_that_partly_overlaps(target):

@@ -13,7 +13,7 @@ from forms import step as step_of
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from normfuse import add_layer_norm, add_rms_norm, layer_norm, rms_norm, use_backend
+from normfuse import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm, use_backend
 from normfuse.backends.triton import launcher
 from normfuse.ops.curves import ACTIVATIONS
 from normfuse.runtime.activation import activate
@@ -150,6 +150,19 @@ def test_misaligned_rows_have_the_same_bits():
     x, weight, dy = operands(sized(1024, 16))
     moved = torch.cat([x.new_zeros(1), x.detach().flatten()])[1:].view_as(x).requires_grad_()
     assert_close(step(moved, weight, dy)[:3], step(x, weight, dy)[:3], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "shape", sized([(4, 4098), (4, 8194), (4, 6, 5, 5)], [(4, 6, 5, 5)]), ids=str
+)
+def test_a_view_of_later_rows_has_the_same_bits(shape):
+    def results(x, dy):
+        x = x.movedim(-1, 1).requires_grad_()
+        y = group_norm(x, 2) if x.ndim == 4 else layer_norm(x, shape[1])
+        return y, *torch.autograd.grad(y, x, dy.movedim(-1, 1))
+
+    x, dy = torch.randn(2, shape[0], *shape[2:], shape[1], device=DEVICE)
+    assert_close(results(x[1:], dy[1:]), [t[1:] for t in results(x, dy)], rtol=0, atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2 and not DRY, reason="needs two GPUs")

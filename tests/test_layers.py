@@ -1,5 +1,6 @@
 """What is particular to `glu` and the rotary functions."""
 
+import functools
 import math
 
 import pytest
@@ -8,7 +9,15 @@ import torch.nn.functional as F
 from test_memory import allocated
 from torch.testing import assert_close
 
-from normfuse import gated_rms_norm, glu, rotary, rotary_layer_norm, rotary_rms_norm
+from normfuse import (
+    adaptive_rms_norm,
+    gated_rms_norm,
+    glu,
+    rotary,
+    rotary_layer_norm,
+    rotary_rms_norm,
+)
+from normfuse.runtime.activation import activate
 from normfuse.tools.bench.memory import SavedBytes
 
 
@@ -85,6 +94,51 @@ def test_glu_far_out_and_on_nan(target, function):
     expected = [0, 1, 2, math.nan] if function == "sigmoid" else [0, 0, 2e4, math.nan]
     y = glu(gate, torch.full_like(gate, 2), function=function)
     assert_close(y, target.tensor(expected), equal_nan=True)
+
+
+CURVES = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+# Each of ours, with torch's. They take a gate and a tensor of its shape.
+GATES = {
+    **{
+        name: (functools.partial(glu, function=name), lambda z, x, f=f: f(z) * x)
+        for name, f in CURVES.items()
+    },
+    **{
+        f"norm, {name}": (
+            lambda z, x, name=name: gated_rms_norm(x, z, function=name),
+            lambda z, x, name=name: F.rms_norm(x, (20,)) * CURVES[name](z),
+        )
+        for name in ("silu", "sigmoid")
+    },
+    **{
+        name: (
+            lambda z, x, rows=rows: adaptive_rms_norm(x, z[:rows], None, sigmoid=True),
+            lambda z, x, rows=rows: F.rms_norm(x, (20,)) * z[:rows].sigmoid(),
+        )
+        for name, rows in (("a scale for each row", 2), ("one scale", 1))
+    },
+    **{
+        f"activation, {name}": (
+            lambda z, x, name=name: activate(z, None, name, 0.0) * x,
+            lambda z, x, f=f: f(z) * x,
+        )
+        for name, f in (("relu", F.relu), ("gelu", F.gelu), ("gelu_tanh", CURVES["gelu_tanh"]))
+    },
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_nan_in_a_gate_reaches_the_gradients_as_in_torch(target, name):
+    gate, x = target.randn(2, 2, 20)
+    gate[0, 3] = gate[0, 19] = math.nan
+    leaves = gate.requires_grad_(), x.requires_grad_()
+    got, expected = (torch.autograd.grad(f(*leaves).sum(), leaves) for f in GATES[name])
+    assert_close(got, expected, equal_nan=True, rtol=1e-4, atol=1e-5)
 
 
 def test_second_derivatives(native):

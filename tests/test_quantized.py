@@ -1,5 +1,7 @@
 """What is particular to `quantized`."""
 
+import copy
+import inspect
 import math
 
 import pytest
@@ -150,3 +152,21 @@ X = torch.ones(2, 8)
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda: normfuse.quantized(normfuse.rms_norm, torch.int8),
+        lambda: normfuse.distributed.sequence_parallel(normfuse.rms_norm),
+        lambda: normfuse.distributed.width_sharded(normfuse.rms_norm),
+    ],
+    ids=["quantized", "sequence_parallel", "width_sharded"],
+)
+def test_a_module_that_holds_a_wrapped_norm_saves(wrap, tmp_path):
+    module, x = torch.nn.Module(), torch.randn(3, 8)
+    module.norm = wrap()
+    torch.save(module, tmp_path / "module.pt")
+    for twin in (torch.load(tmp_path / "module.pt", weights_only=False), copy.deepcopy(module)):
+        torch.testing.assert_close(twin.norm(x, 8), module.norm(x, 8), rtol=0, atol=0)
+        assert inspect.signature(twin.norm) == inspect.signature(normfuse.rms_norm)

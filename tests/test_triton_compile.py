@@ -101,7 +101,7 @@ REGIMES = [
 
 
 @SLOW
-@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_86", "sm_100", "gfx942"])
 def test_other_gpus_in_every_regime(target):
     compile_for(target, REGIMES)
 
@@ -112,9 +112,9 @@ def test_other_gpus_in_every_regime(target):
     [pytest.param(name, marks=[SLOW] * (name in ("sm_89", "sm_90", "sm_100"))) for name in DEVICES],
 )
 def test_mixed_types_and_every_option_fit(target, whole):
-    """By default a GPU gets one call. The first two GPUs get ones that need a smaller tile."""
+    """By default a GPU gets one call. The first three GPUs get ones that need a smaller tile."""
     turn = list(DEVICES).index(target)
-    chosen = range(len(HUNGRY)) if whole else [(0, 1, 5, 3, 6, 1, 2)[turn]]
+    chosen = range(len(HUNGRY)) if whole else [(2, 0, 1, 5, 3, 6, 1, 2)[turn]]
     cells = [f"hungry:{index}" for index in chosen]
     reports = reports_for(target, cells)
     assert [report["cell"] for report in reports if report["kernel"] == "backward"] == cells
@@ -134,7 +134,9 @@ def test_activations(target):
 
 
 LAYERS = [
-    str(i) for i, case in enumerate(CASES) if case.group in ("glu", "rotary") and all(case.shape)
+    str(index)
+    for index, case in enumerate(CASES)
+    if case.group in ("glu", "packed_glu", "rotary") and all(case.shape)
 ]
 
 

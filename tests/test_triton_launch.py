@@ -1,20 +1,23 @@
 """The bound launch against Triton's own route, and what happens when a kernel cannot run."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
-from conftest import INTERPRETED, forget_backends
+import torch
+from conftest import INTERPRETED, ON_GPU, forget_backends
 from forms import FORMS, step
 from test_route import checkpointed, close
 
 from normfuse import backends
 from normfuse.backends.errors import KernelError
 from normfuse.backends.triton import launcher, tuning
-from normfuse.tools.check.cases import Case
+from normfuse.tools.check.cases import LAYOUTS, Case
 
 NEWEST = Path(sys.prefix, "newest-triton")  # where the Makefile puts it
 ON_NEWEST = pytest.param(
@@ -60,6 +63,59 @@ def test_a_kernel_that_cannot_compile_fit_or_load():
         assert warning.startswith("normfuse uses its slow reference") and cause in warning
         assert cause in found[name]["forced"] and found[name]["again"] == 0
     assert found["memory"] == ["Triton Error [CUDA]: out of memory", 1] * 2
+
+
+@releases
+def test_a_kernel_that_tritons_cache_lets_go_of_stays_loaded(release):
+    assert script("sm_90", "evicted", release) == {"launched": [1, 2], "unloaded": []}
+
+
+def test_a_load_that_fails_in_a_capture_is_tried_again():
+    found = script("sm_90", "in_a_capture")
+    assert "while a graph was being captured" in found.pop("warning")
+    assert found == {"during": [1.0] * 8, "after": 1, "failure": None}
+
+
+def test_accelerate_uses_a_t4_and_leaves_a_gpu_that_cannot_compile():
+    found = script("sm_75", "accelerated")
+    assert found["working"] == [1, "KernelFunctionBackward", True, ""]
+    assert found["broken"][:3] == [0, "NativeLayerNormBackward0", False]
+    assert "no kernel runs on cpu" in found["broken"][3] and "ptxas is broken" in found["broken"][3]
+
+
+def test_tritons_drivers_change_device_as_torch_does():
+    """`torch.cuda.device` makes no context on the device that it returns to."""
+    from triton.backends import backends as vendors
+
+    assert [v.driver.get_device_interface(None) for v in vendors.values()] == [torch.cuda] * 2
+
+
+@pytest.mark.parametrize("kernels", [INTERPRETED, ON_GPU], indirect=True)
+@pytest.mark.parametrize("layout", ["sliced", "stepped", "transposed", "heads"])
+def test_a_result_is_written_in_place_or_refused(kernels, layout, monkeypatch):
+    """Each large result of each kernel, in turn, is given strides that the route never gives it."""
+    launch, outcomes = launcher.Launcher.__call__, Counter()
+
+    def call(self, grid, tensors, *counts):
+        for index, name in self._taken:
+            if name in ("y", "h", "n", "dinput", "dresidual", "dgate", "dup", "dscale"):
+                moved = LAYOUTS[layout](torch.full_like(tensors[index], math.nan))
+                try:
+                    launch(self, grid, [*tensors[:index], moved, *tensors[index + 1 :]], *counts)
+                except KernelError as error:
+                    assert f"cannot write {name}" in str(error) and moved.isnan().all()
+                    outcomes["refused"] += 1
+                    continue
+                launch(self, grid, tensors, *counts)
+                assert torch.equal(moved, tensors[index]), (self.kernel.__name__, name)
+                outcomes["written"] += 1
+        launch(self, grid, tensors, *counts)
+
+    monkeypatch.setattr(launcher.Launcher, "__call__", call)
+    for name in ("add with its sum", "groups", "samples", "group norm", "packed glu", "rotary"):
+        step(*FORMS[name](kernels.device))
+    assert outcomes["refused"] >= 8 and outcomes.total() >= 15
+    assert layout != "sliced" or outcomes["written"] >= 6
 
 
 @pytest.fixture(params=[INTERPRETED])

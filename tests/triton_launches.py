@@ -7,11 +7,15 @@ Triton's binder, specialisation, cache and loader are the real ones. Its compile
 """
 
 import dataclasses
+import gc
+import itertools
 import json
 import sys
+import threading
 import types
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
@@ -20,9 +24,9 @@ from triton.compiler import CompiledKernel
 
 import normfuse
 from normfuse import backends
+from normfuse.accelerate import devices
 from normfuse.backends.triton import launcher
 from normfuse.runtime import bound
-from normfuse.runtime.activation import activate
 from normfuse.tools.bench.stand_in import DEVICES, StandInDriver
 from normfuse.tools.check.cases import CASES, LAYOUTS, Case
 
@@ -110,9 +114,6 @@ def compare(cases, more=True):
                     run_case(case, lambda n, t: change(t) if n == moved and t.ndim else t)  # noqa: B023
             run_case(case)
         if more:
-            for layout in LAYOUTS.values():
-                x, bias = (layout(torch.ones(shape)).requires_grad_() for shape in ((5, 96), (96,)))
-                activate(x, bias, "gelu", 0.1).backward(layout(torch.ones(5, 96)))
             memory = torch.empty(2**31 + 64, dtype=torch.bfloat16)  # never touched
             for x in (torch.empty(64, dtype=torch.bfloat16), memory):
                 for stride in (16, 17, 2**31 + 1)[: 3 if x is memory else 2]:
@@ -208,6 +209,63 @@ def failures():
             normfuse.rms_norm(torch.ones(8), 8)
         except RuntimeError as error:
             found["memory"] += [str(error), counts["attempts"]]
+    return found
+
+
+def evicted():
+    """Two threads compile one kernel at once, so Triton's cache keeps only the second's."""
+    both, unloaded = threading.Barrier(2), []
+
+    def compiler(*given):
+        both.wait(60)
+        return Uncompiled(*given)
+
+    def first_call(eps):
+        with normfuse.use_backend("triton"):
+            normfuse.rms_norm(torch.ones(8), 8, eps=eps)
+
+    launcher.Launcher.__call__ = call
+    use_compiler(compiler)
+    driver.load_binary = lambda *_: (handle := next(handles), handle, 0, 0, 1024)
+    driver.unload_module, handles = unloaded.append, itertools.count(1)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(first_call, (0.1, 0.2)))
+    gc.collect()
+    launches.clear()
+    first_call(0.1), first_call(0.2)
+    return {"launched": sorted(each.function for each in launches), "unloaded": unloaded}
+
+
+def in_a_capture():
+    """A load that fails only while a graph is being captured."""
+    backends.NATIVE["cpu"], load, x = "triton", driver.load_binary, torch.ones(8)
+
+    def refused(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    driver.capturing, driver.load_binary = True, refused
+    with warnings.catch_warnings(record=True) as caught:
+        during = normfuse.rms_norm(x, 8, eps=0.0).tolist()
+    driver.capturing, driver.load_binary = False, load
+    normfuse.rms_norm(x, 8, eps=0.0)
+    found = {"during": during, "warning": str(caught[0].message), "after": counts["launches"]}
+    return found | {"failure": backends.failure_on(CPU)}
+
+
+def accelerated():
+    """The launches of a model's call, and its report, on a GPU that works and on a broken one."""
+
+    def broken(*_):
+        raise RuntimeError("ptxas is broken")
+
+    backends.NATIVE["cpu"], found = "triton", {}
+    for name, compiler in (("working", Uncompiled), ("broken", broken)):
+        use_compiler(compiler)
+        devices._obstacles.clear()
+        (entry,) = normfuse.report(model := normfuse.accelerate(torch.nn.LayerNorm(8)))
+        counts.clear()
+        node = type(model(torch.ones(2, 8)).grad_fn).__name__
+        found[name] = [counts["launches"], node, entry.applied, entry.reason]
     return found
 
 

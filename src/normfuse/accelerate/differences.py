@@ -17,7 +17,7 @@ _AGREEMENT = (1000 * _FLOAT32, 4000 * _FLOAT32)
 _SPACINGS, _NOISES = 2, 2
 _MOST_NOISY_RUNS = 3
 # Far more than the kernels err in float32, so that whatever they might tip over, this does too.
-_LEAST_JITTER = 100 * _FLOAT32
+_LEAST_JITTER = 16 * _FLOAT32
 # Some gradients, such as a key bias's, are zero but for rounding. They are judged by the largest.
 _FLOOR = 1 / 100
 _MATMUL_SPACINGS = {"tf32": 2.0**-10, "bf16": 2.0**-7}

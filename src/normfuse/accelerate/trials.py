@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from normfuse.accelerate import hf_layers, swap, walk
 from normfuse.accelerate.probing import noise
@@ -43,14 +44,9 @@ def run(model: nn.Module, args: Any, kwargs: Any) -> Trial:
         if not outputs:
             raise ValueError("verify: the model returned no floating-point tensor to compare")
         leaves = {n: t for n, t in (*model.named_parameters(), *leaves.items()) if t.requires_grad}
-        terms = [(t * noise(*t.shape).to(t)).sum() for t in outputs.values() if t.requires_grad]
-        grads = (
-            torch.autograd.grad(terms, list(leaves.values()), materialize_grads=True)
-            if terms and leaves
-            else ()
-        )
+        gradients = _gradients([t for t in outputs.values() if t.requires_grad], leaves)
     outputs = {name: tensor.detach() for name, tensor in outputs.items()}
-    return Trial(outputs, dict(zip(leaves, grads, strict=False)), is_random)
+    return Trial(outputs, gradients, is_random)
 
 
 @contextmanager
@@ -79,6 +75,17 @@ def tensors_in(value: object, name: str) -> dict[str, Tensor]:
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
+def _gradients(outputs: list[Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not (outputs and leaves):
+        return {}
+    terms = [(t * noise(*t.shape).to(t)).sum() for t in outputs]
+    # Given tensors, torch would lift `_Steadied`, which a checkpoint's recomputation needs too.
+    roots, ends = ([get_gradient_edge(t) for t in each] for each in (terms, leaves.values()))
+    found = torch.autograd.grad(roots, ends, [*map(torch.ones_like, terms)], allow_unused=True)
+    pairs = zip(leaves.items(), found, strict=True)
+    return {name: torch.zeros_like(leaf) if grad is None else grad for (name, leaf), grad in pairs}
+
+
 def _random_states(devices: list[torch.device]) -> list[Tensor]:
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
 
@@ -98,19 +105,20 @@ class _Steadied(UnobservingMode):
         if func not in _WIDENED or not (args or "input" in kwargs):
             return func(*args, **kwargs)
         x, args = args[0] if args else kwargs.pop("input"), args[1:]
-        if func in _GROUP_NORMS and x.is_cpu and not (x.requires_grad or x.is_contiguous()):
-            x = x.detach().requires_grad_()
-        if x.dtype not in _HALVES:
+        crashes = func in _GROUP_NORMS and x.is_cpu and not x.is_contiguous()
+        if not crashes and x.dtype not in _HALVES:
             return func(x, *args, **kwargs)
         with torch.no_grad():
-            dtype = func(x, *args, **kwargs).dtype
+            like = func(x, *args, **kwargs)
 
         def widened(value: Any) -> Any:
             if not (isinstance(value, Tensor) and value.is_floating_point()):
                 return value
             rounds = func is F.scaled_dot_product_attention  # as autocast does to its mask
-            return (value.to(dtype) if rounds else value).float()
+            value = value.to(like.dtype) if rounds else value
+            return value.float() if value.dtype in _HALVES else value
 
         with torch.autocast(x.device.type, enabled=False):
             wide = {name: widened(value) for name, value in kwargs.items()}
-            return func(x.float(), *map(widened, args), **wide).to(dtype)
+            y = func(widened(x.contiguous()), *map(widened, args), **wide)
+        return torch.empty_like(like).copy_(y)
