@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 
+import numpy
 import torch
 
 _DLPACK_TYPES = {
@@ -23,6 +24,10 @@ def span(tensor):
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
+def spanned(tensor):
+    return numpy.ctypeslib.as_array((ctypes.c_uint8 * span(tensor)).from_address(tensor.data_ptr()))
+
+
 def bytes_of(buffer):
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
@@ -38,8 +43,10 @@ def moved(arguments, allocate):
         copies[i] = memory.as_strided(original.shape, original.stride())
         ctypes.memmove(memory.data_ptr(), original.data_ptr(), span(original))
     yield copies
-    for i in tensors:  # outputs come last, and so win where they share an input's memory
-        ctypes.memmove(arguments[i].data_ptr(), copies[i].data_ptr(), span(arguments[i]))
+    # Only what changed goes back, because tensors may share memory or interleave.
+    pairs = [(spanned(arguments[i]), spanned(copies[i])) for i in tensors]
+    for original, copy, changed in [(a, b, a != b) for a, b in pairs]:
+        numpy.copyto(original, copy, where=changed)
 
 
 def beside_a_fence(size, side):

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from normfuse import accelerate, report, verify
+from normfuse.accelerate.attention import attend
 from normfuse.tools.bench.memory import SavedBytes
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
@@ -269,7 +270,7 @@ def test_a_layer_under_autocast(norm_first, native):
     x = native.randn(5, 3, 16, grad=True)
     with torch.autocast(native.device.type, torch.bfloat16):
         assert verify(layer.to(native.device), x, x).gradients == 20
-    assert native.calls["backward"] == 2 * 3  # without dropout, and with
+    assert native.calls["backward"] == 2 * 3 * 3  # with and without dropout: free, watched, pinned
 
 
 def test_a_replaced_attention_gets_the_masks_that_stock_gives():
@@ -290,3 +291,12 @@ def test_a_layer_with_its_own_block_runs_it(calls):
     stock, fused = pair(Layer(16, 2, 32, 0.0), norms=False)
     assert_alike(stock, fused, torch.randn(5, 3, 16))
     assert report(fused)[0] == ("", "residual", True, "") and calls["backward"] == 2
+
+
+def test_attention_dropout_rounds_its_mask_as_autocast_does():
+    """float32's lowest value is minus infinity in bfloat16, and such a row attends to nothing."""
+    qkv, mask = torch.randn(3, 1, 2, 4, 8), torch.zeros(4, 4)
+    mask[1] = torch.finfo().min
+    with torch.autocast("cpu"):
+        got, expected = attend(*qkv, mask, 1e-12), F.scaled_dot_product_attention(*qkv, mask)
+    assert_close(got, expected, rtol=0.02, atol=0.02)

@@ -55,10 +55,10 @@ def test_info(fresh_backends, monkeypatch):
 def test_check_passes(calls):
     output = normfuse("check", "--device", "cpu")
     assert output.count(" ok") == len({case.group for case in CASES})
-    assert calls["forward"] == sum(
-        case.function.split("_")[0] not in ("glu", "rotary", "group") for case in CASES
-    )
+    others = re.compile("glu|rotary|group_norm|activation")
+    assert calls["forward"] == sum(not others.search(case.function) for case in CASES)
     assert calls["glu"] > 30 and calls["rotary"] > 60 and calls["group_norm"] > 60
+    assert calls["activation"] > 30
 
 
 def test_check_reports_a_wrong_kernel(monkeypatch):
@@ -345,6 +345,7 @@ def test_the_model_suite(tmp_path, monkeypatch, brief):
     small = {"small": lambda device: models.Work(layer, lambda model: model(x), train=True)}
     small["absent"] = lambda device: loading.pretrained(str(tmp_path / "absent"))
     monkeypatch.setattr(workloads, "WORKLOADS", small)
+    monkeypatch.setattr(workloads.jobs, "JOBS", {})
     monkeypatch.setattr(bench, "workers", here)
     normfuse("bench", "models", "--quick", "--output", tmp_path / "r.json")
     (race,) = Results.load(tmp_path / "r.json").races

@@ -7,7 +7,7 @@ import torch
 from architectures import tiny
 
 from normfuse import accelerate, glu
-from normfuse.tools.bench import bytes_alone, glue, grids, small_models, worker
+from normfuse.tools.bench import bytes_alone, glue, grids, jobs, small_models, worker, workloads
 from normfuse.tools.bench.memory import kept_bytes
 from normfuse.tools.bench.models import Work
 
@@ -25,6 +25,7 @@ def test_kept_memory_at_the_shipped_sizes(name):
 
 def test_glue_leaves_out_the_products(at_any_size, monkeypatch, calls):
     monkeypatch.setattr(glue, "_STEPS", 1)
+    monkeypatch.setattr(glue, "_TURNS", 3)
     tokens = torch.randint(60, (2, 8))
     work = Work(tiny("llama", p=0.0, use_cache=False), lambda model: model(tokens)[0], train=True)
     failing = functools.partialmethod(torch.nn.Module.compile, backend=lambda *_: 1 / 0)
@@ -36,6 +37,17 @@ def test_glue_leaves_out_the_products(at_any_size, monkeypatch, calls):
     assert race.figures["normfuse kept, % of stock's"] < 80
     names = ["aten::addmm", "aten::mkldnn_convolution", "aten::mul", "KernelFunction"]
     assert [bool(glue._HEAVY.search(name)) for name in names] == [True, True, False, False]
+
+
+def test_a_jobs_peak_lies_in_the_logits_with_checkpointing(monkeypatch, calls):
+    monkeypatch.setattr(jobs, "_ROUNDS", 2)
+    monkeypatch.setattr(jobs, "_TOKENS", (1, 128))
+    monkeypatch.setitem(jobs._SIZES, "num_hidden_layers", 4)
+    kept, recomputed = (
+        workloads.race(name, CPU, False).figures["normfuse peak, % of stock's"]
+        for name in ("job-lora", "job-lora-checkpointing")
+    )
+    assert kept < 97 < recomputed <= 100 and calls["glu"]
 
 
 def test_the_limit_replaces_kernels_only_while_it_is_measured():

@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
 from normfuse.runtime import bound, route
-from normfuse.runtime.activation import activate, linear
+from normfuse.runtime.activation import activate, gate_halves, linear
 from normfuse.runtime.private import calls as private
 
 forms = pytest.mark.parametrize("form", FORMS)
@@ -248,7 +248,12 @@ SPOILS = {
 }
 
 
-@forms
+def test_a_packed_gate_needs_two_halves(target):
+    with pytest.raises(ValueError, match="input has 7 columns, expected two halves"):
+        gate_halves(target.randn(3, 7), "silu", True)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "packed glu"])  # one operand
 @pytest.mark.parametrize("kernels", ["cpu-baseline", INTERPRETED, ON_GPU], indirect=True)
 def test_bad_operands_get_the_same_error_cold_and_warm(kernels, form):
     def error_of(arguments):
@@ -256,20 +261,20 @@ def test_bad_operands_get_the_same_error_cold_and_warm(kernels, form):
         try:
             call(*arguments)
         except (TypeError, ValueError) as error:
-            assert torch.equal(torch.get_rng_state(), state) or form not in CASES
+            assert torch.equal(torch.get_rng_state(), state) or not public
             return repr(error)
         return None
 
-    call, tensors = FORMS[form](kernels.device)
+    (call, tensors), public = FORMS[form](kernels.device), form != "activation"
     spoiled = [
         [*tensors[:index], spoil(tensor.detach()), *tensors[index + 1 :]]
         for index, tensor in enumerate(tensors)
         for spoil in SPOILS.values()
-        if form in CASES or spoil(tensor) is not None
+        if public or spoil(tensor) is not None
     ]
     bad = [(each, error) for each in spoiled if (forget_backends(), error := error_of(each))[1]]
     call(*tensors)
-    name = CASES[form].function if form in CASES else "activate"
+    name = CASES[form].function if public else "activate"
     for arguments, cold in bad:
         assert error_of(arguments) == cold and f"{name}: " in cold
     assert len(bad) >= 4 * len(tensors)

@@ -73,6 +73,7 @@ def test_workers_forked_after_threads_ran(calls, two_threads, threads_in_worker)
     expected = [normfuse.layer_norm(sample, 512) for sample in x]
 
     def collate(sample):
+        torch.set_deterministic_debug_mode("default")  # its NaNs are written by torch's threads
         torch.set_num_threads(threads_in_worker)
         before = calls["forward"]
         y = normfuse.layer_norm(sample, 512)

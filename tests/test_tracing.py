@@ -230,7 +230,7 @@ def test_second_derivatives_use_the_forwards_mask(native):
 
 
 @pytest.mark.parametrize("without", [(), ("weight",), ("bias",)], ids=str)
-@pytest.mark.parametrize("function", OPERANDS)
+@pytest.mark.parametrize("function", [name for name in OPERANDS if name in normfuse.__all__])
 def test_gradcheck_in_float64(function, without):
     case = Case("", function, (3, 6), torch.float64, without=without)
     arguments, _ = case.build(torch.device("cpu"))

@@ -71,9 +71,10 @@ class PackedGlu(Operation):
 
     @classmethod
     def validate(cls, function: str, given: Named, options: Any, out: Any) -> "PackedGlu":
-        input = given["input"]
+        dtypes, input = checks.dtypes_of(cls, function, given), given["input"]
         columns = checks.last_dimension(function, tuple(input.shape))
-        dtypes = checks.dtypes_of(cls, function, given)
+        if columns[0] % 2:
+            raise ValueError(f"{function}: input has {columns[0]} columns, expected two halves")
         return cls(dtypes=dtypes, columns=columns, out_dtype=input.dtype, **options._asdict())
 
     @property

@@ -23,6 +23,7 @@ from normfuse.tools.bench.results import OURS, Race
 LIMIT = "limit"
 _HEAVY = re.compile(r"^(aten|mkldnn)::.*(mm$|mm_$|convolution|conv2d|conv_depthwise|attention)")
 _STEPS, _ROUNDS, _MIB = 8, 3, 1 << 20
+_TURNS = 10  # of whole steps, for each round: on a shared machine, one can be a fifth off
 
 
 def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race:
@@ -49,7 +50,7 @@ def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race
         with bytes_alone.in_place_of_kernels(device):
             glue[LIMIT].append(_glue_seconds(functools.partial(step, models[OURS]), device))
     steps = {contender: functools.partial(step, model) for contender, model in models.items()}
-    whole = clocks.steps(steps, device, seconds=0, least=3 * rounds)
+    whole = clocks.steps(steps, device, seconds=0, least=_TURNS * rounds)
     kept = {n: kept_bytes(functools.partial(work.run, m), device) for n, m in models.items()}
 
     # Last, because Liger patches the module that the other contenders' classes come from.
@@ -58,7 +59,11 @@ def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race
         glue["liger"] = [_glue_seconds(run, device) for _ in range(rounds)]
         kept["liger"] = kept_bytes(functools.partial(work.run, model), device)
 
-    figures["glue's share of stock's step, %"] = 100 * min(glue["stock"]) / min(whole["stock"])
+    least = min(whole["stock"] + whole["stock again"])
+    figures["glue's share of stock's step, %"] = 100 * min(glue["stock"]) / least
+    for contender in [each for each in whole if not each.startswith("stock")]:
+        saved = min(glue["stock"]) - min(glue[contender])
+        figures[f"{contender} step's speed-up from its glue"] = least / (least - saved)
     figures["stock kept MiB"] = kept["stock"] / _MIB
     for contender in [each for each in kept if not each.startswith("stock")]:
         figures[f"{contender} kept, % of stock's"] = 100 * kept[contender] / kept["stock"]

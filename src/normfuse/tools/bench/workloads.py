@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from normfuse.tools.bench import glue, small_models
+from normfuse.tools.bench import glue, jobs, small_models
 from normfuse.tools.bench.loading import SENTENCES, load, pretrained, runner
 from normfuse.tools.bench.models import Work, compare
 from normfuse.tools.bench.results import Race
@@ -78,8 +78,14 @@ WORKLOADS: dict[str, Callable[[torch.device], Work]] = {
 }
 
 
+def names() -> list[str]:
+    return [*WORKLOADS, *jobs.JOBS]
+
+
 def race(name: str, device: torch.device, compile: bool) -> Race:
     torch.manual_seed(0)
+    if name in jobs.JOBS:
+        return jobs.race(name, device)
     work = WORKLOADS[name](device)
     if name.rpartition("-")[0] in small_models.BUILDERS:
         return glue.compare(name, work, compile)

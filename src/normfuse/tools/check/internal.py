@@ -26,7 +26,7 @@ def packed_glu(input: Tensor, *, function: str = "silu", gate_first: bool = True
 
 
 def probed_gated_rms_norm(input: Tensor, gate: Tensor, weight: Tensor, **given: Any) -> Any:
-    options = GatedNorm.Options(**{"group_size": None, "eps": None, "gate_first": False} | given)
+    options = GatedNorm.Options(group_size=None, eps=None, gate_first=False)._replace(**given)
     return route.run(functional.gated_rms_norm, GatedNorm, options, (input, gate, weight))
 
 

@@ -38,7 +38,7 @@ def bench(
     shape: Annotated[Names, typer.Option(help="ROWSxWIDTH. Repeatable.")] = None,
     peer: Annotated[Names, typer.Option(help=f"Of {', '.join(PEERS)}. Repeatable.")] = None,
     work: Annotated[
-        Names, typer.Option(help=f"For models, of {', '.join(workloads.WORKLOADS)}. Repeatable.")
+        Names, typer.Option(help=f"For models, of {', '.join(workloads.names())}. Repeatable.")
     ] = None,
     warm_allocator: Annotated[bool, typer.Option(help="Have glibc keep freed memory.")] = True,
     output: Annotated[
@@ -74,7 +74,7 @@ def bench(
     peers = among("--peer", peer, offered) or [
         n for n in offered if not quick or not PEERS[n].compiles
     ]
-    works = among("--work", work, workloads.WORKLOADS) or list(workloads.WORKLOADS)
+    works = among("--work", work, workloads.names()) or workloads.names()
     name = target.type if suite == "norms" else f"{target.type}-{suite}"
     path = _writable(output or Path("results", f"{name}.json"))
     warm_allocator &= platform.libc_ver()[0] == "glibc"  # no other allocator has the setting
