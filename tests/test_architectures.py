@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import configuration, tiny
+from conftest import INTERPRETED
 from transformers import AutoModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -114,6 +115,16 @@ def test_an_architecture(kind, attention, calls):
         assert_same(got, expected)
         layers = any(isinstance(each, GradientCheckpointingLayer) for each in stock.modules())
         assert ours == theirs and (ours >= 4 or not layers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", [INTERPRETED], indirect=True)
+@pytest.mark.parametrize("kind", [*QUICK, *SLOW])
+def test_an_architecture_on_triton(kind, kernels):
+    stock = tiny(kind)
+    fused, inputs = accelerate(copy.deepcopy(stock)), inputs_for(stock)
+    assert_same(step(fused, inputs), step(stock, inputs))
+    assert kernels.calls["backward"] >= 2
 
 
 def small_decoder(kind):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from architectures import tiny
+from conftest import INTERPRETED
 from test_architectures import assert_same, errors
 from test_blocks import assert_alike, kinds, pair
 from torch import nn
@@ -78,6 +79,17 @@ def test_a_model(name, calls):
         )
         assert_same(got, expected)
         assert got[0].stride() == expected[0].stride()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", [INTERPRETED], indirect=True)
+@pytest.mark.parametrize("name", diffusion_models.MODELS)
+def test_a_model_on_triton(name, kernels):
+    stock, inputs = diffusion_models.tiny(name)
+    got, expected = step(accelerate(copy.deepcopy(stock)), inputs), step(stock, inputs)
+    assert_same(got, expected)
+    assert got[0].stride() == expected[0].stride()
+    assert kernels.calls["backward"] + kernels.calls["group_norm"] > 4
 
 
 def test_the_library_does_not_import_diffusers():
