@@ -38,7 +38,7 @@ dist: $(READY)
 	$(BIN)/python -m build
 
 # The tests of the CPU kernels alone, for the other builds of the library below.
-KERNEL_TESTS := $(addprefix tests/test_,cases.py values.py same_bits.py activation.py) -k cpu-
+KERNEL_TESTS := $(addprefix tests/ops/test_,cases.py values.py same_bits.py activation.py) -k cpu-
 built = build/$(1)/site/normfuse/libnormfuse_cpu.so
 
 $(call built,sanitize): DEFINES := NORMFUSE_SANITIZE=ON
@@ -61,7 +61,7 @@ emulate: $(foreach cpu,x86_64 aarch64,build/$(cpu)/host $(call built,$(cpu))) $(
 		"qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/host $(call built,aarch64)"
 
 build/%/host: FFI = build/$*/ffi/tvm_ffi
-build/%/host: tests/emulator_host.cpp | $(READY)
+build/%/host: tests/support/emulator_host.cpp | $(READY)
 	$(BIN)/pip install -q --no-deps --upgrade --target build/$*/ffi --only-binary :all: \
 		--platform manylinux_2_28_$* "apache-tvm-ffi<0.2"
 	$*-linux-gnu-g++ -std=c++20 -O1 $< -o $@ -I$(FFI)/include -L$(FFI)/lib -ltvm_ffi \

@@ -18,6 +18,10 @@ from normfuse.accelerate import devices, group_norms
 from normfuse.backends.cpu import library
 from normfuse.runtime import bound, selection
 
+# The tests' subprocesses import the helpers too.
+_paths = [os.path.dirname(interpreter.__file__), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"

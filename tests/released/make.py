@@ -1,6 +1,6 @@
 """Stores what the installed normfuse makes, in a folder named after its commit.
 
-    PYTHONPATH=tests python tests/released/make.py COMMIT
+    PYTHONPATH=tests/support python tests/released/make.py COMMIT
 
 Run it once for each release, with that release installed. A stored folder never changes.
 """

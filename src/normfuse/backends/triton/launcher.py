@@ -14,7 +14,7 @@ A tensor that these cannot describe is copied if it is only read, and refused ot
 Triton's own route works out on each call which compiled kernel fits the arguments, and that takes
 longer than most norms. So each compiled kernel is kept under all that Triton tells apart: absent
 tensors and dtypes, which binding fixes; each pointer's alignment; each stride's integer type; and
-on ROCm, whether a buffer is under 2 GB. tests/test_triton_launch.py compares the two routes.
+on ROCm, whether a buffer is under 2 GB. test_triton_launch.py compares the two routes.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Tile shapes. They depend on the operation and the GPU, never on the row count.
 
-The rules come from the compiler's reports for sm_90, which tests/test_triton_compile.py checks:
+The rules come from the compiler's reports for sm_90, which test_triton_compile.py checks:
 128-bit accesses, no spills, and room on a processor for all the programs that are counted on.
 """
 

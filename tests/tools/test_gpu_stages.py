@@ -14,7 +14,7 @@ from normfuse.backends.triton.gpu import Gpu
 from normfuse.tools.bench.results import Results
 from normfuse.tools.gpu.__main__ import STAGES
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXTRAS = "hypothesis xdist tvm_ffi transformers peft typer rich matplotlib onnx".split()
 
 

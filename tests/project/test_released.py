@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import normfuse
 from normfuse.__main__ import app
 
-RELEASES = [path.parent for path in Path(__file__).with_name("released").glob("*/surface.json")]
+RELEASES = [path.parent for path in Path(__file__).parents[1].glob("released/*/surface.json")]
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 # Kernel launches in one step, at the shipped sizes. Any other module has one norm.
@@ -43,7 +43,7 @@ def test_pickled_modules_and_graphs_run_on_the_kernels(release, calls):
 def test_pickles_open_in_a_fresh_process(release):
     code = "import sys, torch; print(len(torch.load(sys.argv[1], weights_only=False)))"
     command = [sys.executable, "-c", code, release / "modules.pt"]
-    assert int(subprocess.check_output(command, cwd=Path(__file__).parent)) >= 18
+    assert int(subprocess.check_output(command)) >= 18
 
 
 def test_a_pickled_model_is_accelerated_and_can_be_restored(release, at_any_size, calls):

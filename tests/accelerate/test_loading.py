@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import diffusers
 import peft
@@ -165,5 +164,4 @@ for kind in ("llama", "bert"):
     assert (grads[0] - grads[1]).norm() < 1e-4 * grads[1].norm()
 assert ran >= {"residual", "mlp", "attention"}, ran
 """
-    script = f"import sys; sys.path.append({str(Path(__file__).parent)!r})" + script
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)

@@ -371,7 +371,7 @@ def test_the_results_of_parallel_styles_reach_the_kernels(two):
 
 
 def test_the_example():
-    example = Path(__file__).parents[1] / "examples/tensor_parallel.py"
+    example = Path(__file__).parents[2] / "examples/tensor_parallel.py"
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [sys.executable, *launch, "--nproc-per-node", "2", example]
     assert "agree with one process" in subprocess.check_output(command, text=True, timeout=240)

@@ -1,6 +1,7 @@
-"""Makes calls on the stand-in driver, and reports on each kernel launched. Prints JSON lines.
+r"""Makes calls on the stand-in driver, and reports on each kernel launched. Prints JSON lines.
 
-    python tests/triton_reports.py sm_90 layer_norm:bfloat16:4096 ...
+    PYTHONPATH=tests/support python tests/backends/triton_reports.py sm_90 \
+        layer_norm:bfloat16:4096 ...
 
 A cell is OPERATION:DTYPE:WIDTH[:SPAN] with an operation of the benchmark or an activation, or
 else an index into the table of cases, or hungry:INDEX for one of HUNGRY.

@@ -1,7 +1,7 @@
 """Times the CPU grid beside another build of normfuse, in one process and in paired rounds.
 
     pip install --no-deps --target /tmp/other "normfuse @ git+file://$PWD@COMMIT"
-    python tests/against_release.py /tmp/other [OPERATION ...]
+    python tests/support/against_release.py /tmp/other [OPERATION ...]
 
 Run it as docs/performance.md says, with glibc keeping freed memory. A ratio under 1 is a gain.
 """

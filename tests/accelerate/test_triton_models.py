@@ -280,7 +280,7 @@ def test_channels_last_group_norm_has_stocks_layout(keeps, kernels, at_any_size,
 
 
 README = re.search(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.S
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S
 )
 AGAINST_STOCK = """
 from normfuse.runtime.bound import cache

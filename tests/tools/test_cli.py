@@ -24,7 +24,7 @@ from normfuse.tools.bench.results import COPIES, Measurement, Results
 from normfuse.tools.check.cases import CASES
 from normfuse.tools.cli import app, bench, check
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 
 

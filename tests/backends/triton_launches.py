@@ -1,6 +1,6 @@
 """Holds each bound launch against Triton's own route, on the stand-in driver. Prints JSON.
 
-    python tests/triton_launches.py sm_90 compare_all
+    PYTHONPATH=tests/support python tests/backends/triton_launches.py sm_90 compare_all
 
 Triton's binder, specialisation, cache and loader are the real ones. Its compiler is not, unless
 "compiled" is given: the table's thousands of variants would take hours.

@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy
 import pytest
@@ -286,9 +285,7 @@ def test_tensors_beside_an_unmapped_page(kernels, side, step, monkeypatch):
 def test_the_fence_faults(side, offset):
     code = f"import ctypes, relocation; t = relocation.beside_a_fence(10, {side!r}); "
     code += f"print(t.sum(), flush=True); ctypes.string_at(t.data_ptr() + {offset}, 2)"
-    run = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parent, stdout=subprocess.PIPE
-    )
+    run = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE)
     assert run.stdout.startswith(b"tensor(0)") and -run.returncode in (
         signal.SIGSEGV,
         signal.SIGBUS,
