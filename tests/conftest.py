@@ -14,7 +14,8 @@ from thresholds import at_any_size  # noqa: F401
 
 import normfuse
 from normfuse import backends
-from normfuse.accelerate import devices, group_norms
+from normfuse.accelerate.plan import devices
+from normfuse.accelerate.recognize import group_norms
 from normfuse.backends.cpu import library
 from normfuse.runtime import bound, selection
 

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import normfuse
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import norms, swap
+from normfuse.accelerate import swap
+from normfuse.accelerate.recognize import norms
 
 # An accelerated nn.LayerNorm(2, elementwise_affine=False), as the first release pickles it.
 STORED = base64.b64decode(

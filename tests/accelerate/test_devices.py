@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from normfuse import accelerate, backends, report, verify
-from normfuse.accelerate import devices
+from normfuse.accelerate.plan import devices
 from normfuse.backends.cpu import library
 from normfuse.backends.errors import KernelError
 from normfuse.backends.triton import launcher

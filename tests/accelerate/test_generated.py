@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from normfuse import accelerate, report
-from normfuse.accelerate import blocks, swap
+from normfuse.accelerate import swap
+from normfuse.accelerate.handlers import blocks
 
 
 def hook_a_child(file, model, draw):

@@ -18,8 +18,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from normfuse import accelerate, report
-from normfuse.accelerate import formulas, probing
-from normfuse.accelerate.probing import distance
+from normfuse.accelerate.probe import probing
+from normfuse.accelerate.probe.probing import distance
+from normfuse.accelerate.recognize import formulas
 
 WIDTH = 48
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16

@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import limits, rules
+from normfuse.accelerate import rules
+from normfuse.accelerate.plan import limits
 from normfuse.compat import apex, open_lm, protenix
 
 pytestmark = pytest.mark.usefixtures("at_any_size")

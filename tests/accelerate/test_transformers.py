@@ -16,9 +16,9 @@ from transformers.models.bert import modeling_bert
 from transformers.models.llama import modeling_llama
 
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import layer_probe
 from normfuse.accelerate.attention import Packing
-from normfuse.accelerate.probing import distance
+from normfuse.accelerate.integrations import layer_probe
+from normfuse.accelerate.probe.probing import distance
 from normfuse.accelerate.rules import registry
 from normfuse.compat import apex
 

@@ -18,8 +18,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from normfuse import accelerate
-from normfuse.accelerate import norms
-from normfuse.accelerate.probing import noise
+from normfuse.accelerate.probe.probing import noise
+from normfuse.accelerate.recognize import norms
 from normfuse.ops import OPERATIONS, checks
 from normfuse.ops.width_sharded import SHARDED
 from normfuse.runtime import bound

@@ -24,7 +24,7 @@ from triton.compiler import CompiledKernel
 
 import normfuse
 from normfuse import backends
-from normfuse.accelerate import devices
+from normfuse.accelerate.plan import devices
 from normfuse.backends.triton import launcher
 from normfuse.runtime import bound
 from normfuse.tools.bench.stand_in import DEVICES, StandInDriver

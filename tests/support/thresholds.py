@@ -2,7 +2,7 @@
 
 import pytest
 
-from normfuse.accelerate import limits
+from normfuse.accelerate.plan import limits
 
 
 def lift_limits(monkeypatch):

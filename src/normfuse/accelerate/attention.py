@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.accelerate.devices import on_gpu
+from normfuse.accelerate.plan.devices import on_gpu
 from normfuse.accelerate.swap import autocast_dtype, served
 from normfuse.runtime.activation import activate, linear
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 
 from normfuse import backends
-from normfuse.accelerate import devices, norms, swap, walk
+from normfuse.accelerate import swap, walk
+from normfuse.accelerate.plan import devices
+from normfuse.accelerate.recognize import norms
 from normfuse.accelerate.rules import in_place
 from normfuse.ops.declaration import KERNEL_DTYPES
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from normfuse.accelerate import source
-from normfuse.accelerate.devices import has_kernels
+from normfuse.accelerate.plan.devices import has_kernels
+from normfuse.accelerate.rewrite import source
 from normfuse.runtime.private.calls import any_autocast, recorded
 
 # The instance attribute that switches the fused forward on: a tuple of the kinds of work to fuse.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from normfuse.accelerate import differences, reporting, swap, trials, walk
+from normfuse.accelerate import reporting, swap, walk
+from normfuse.accelerate.comparing import differences, trials
 
 
 class _Figures(NamedTuple):

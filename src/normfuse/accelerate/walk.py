@@ -8,16 +8,10 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from normfuse.accelerate import (
-    blocks,
-    group_norms,
-    hf_attention,
-    hf_layers,
-    layer_probe,
-    norms,
-    swap,
-    torch_attention,
-)
+from normfuse.accelerate import swap
+from normfuse.accelerate.handlers import blocks, torch_attention
+from normfuse.accelerate.integrations import hf_attention, hf_layers, layer_probe
+from normfuse.accelerate.recognize import group_norms, norms
 from normfuse.accelerate.rules import in_place
 from normfuse.accelerate.swap import Finding, Place
 from normfuse.runtime.private.modules import is_hooked

@@ -1,7 +1,7 @@
 """One file for each rule. The first that matches an expression or takes a call has it."""
 
-from normfuse.accelerate.rewriting import calls, delegates
-from normfuse.accelerate.rewriting.engine import Rewriter
+from normfuse.accelerate.rewrite import calls, delegates
+from normfuse.accelerate.rewrite.engine import Rewriter
 from normfuse.accelerate.rules import (
     adaptive,
     add_norm,

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.accelerate import norms, overwritten, roles, swap
-from normfuse.accelerate.rewriting import calls, flow
-from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.outline import Outline, Step
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import overwritten
+from normfuse.accelerate.recognize import norms, roles
+from normfuse.accelerate.recognize.roles import Callee
+from normfuse.accelerate.rewrite import calls, flow
+from normfuse.accelerate.rewrite.deferred import Deferred, computed, taken
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.outline import Outline, Step
 from normfuse.accelerate.rules.branch import Branch
 from normfuse.accelerate.rules.normed import Normed
 from normfuse.accelerate.rules.sums import Sum, spreads

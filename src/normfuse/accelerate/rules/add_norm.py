@@ -9,13 +9,13 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from normfuse.accelerate import norms
-from normfuse.accelerate.rewriting import flow, links, lookahead
-from normfuse.accelerate.rewriting.calls import handed
-from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.outline import Outline
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate.recognize import norms
+from normfuse.accelerate.recognize.roles import Callee
+from normfuse.accelerate.rewrite import flow, links, lookahead
+from normfuse.accelerate.rewrite.calls import handed
+from normfuse.accelerate.rewrite.deferred import Deferred, computed, taken
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.outline import Outline
 from normfuse.accelerate.rules import adaptive, sums
 from normfuse.accelerate.rules.branch import Branch
 from normfuse.accelerate.swap import Finding

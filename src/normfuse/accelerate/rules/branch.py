@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normfuse.accelerate import devices, limits, overwritten, swap
-from normfuse.accelerate.rewriting.deferred import Deferred, computed
-from normfuse.accelerate.rewriting.engine import Frame, Rule
-from normfuse.accelerate.roles import GATES, Callee
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import devices, limits, overwritten
+from normfuse.accelerate.recognize.roles import GATES, Callee
+from normfuse.accelerate.rewrite.deferred import Deferred, computed
+from normfuse.accelerate.rewrite.engine import Frame, Rule
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime import activation
 

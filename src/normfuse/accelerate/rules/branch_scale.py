@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import probing, roles, stock, swap
-from normfuse.accelerate.audit import Audit
-from normfuse.accelerate.probing import Declined
-from normfuse.accelerate.rewriting.calls import is_operand
-from normfuse.accelerate.rewriting.deferred import Deferred, computed
-from normfuse.accelerate.rewriting.engine import Frame, Rule
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate import swap
+from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate.probe.audit import Audit
+from normfuse.accelerate.probe.probing import Declined
+from normfuse.accelerate.probe.spying import Memo, Spy
+from normfuse.accelerate.recognize import roles
+from normfuse.accelerate.recognize.roles import Callee
+from normfuse.accelerate.rewrite.calls import is_operand
+from normfuse.accelerate.rewrite.deferred import Deferred, computed
+from normfuse.accelerate.rewrite.engine import Frame, Rule
 from normfuse.accelerate.rules import sums
 from normfuse.accelerate.rules.sums import Scaled
-from normfuse.accelerate.spying import Memo, Spy
 from normfuse.runtime.private.modules import is_leaf
 
 _layer_scales = Memo[tuple[str]]()

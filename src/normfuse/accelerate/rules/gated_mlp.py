@@ -9,11 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from normfuse.accelerate import overwritten, roles, stock, swap
-from normfuse.accelerate.rewriting import calls, flow
-from normfuse.accelerate.rewriting.deferred import computed
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.links import Effect
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import overwritten
+from normfuse.accelerate.probe import stock
+from normfuse.accelerate.recognize import roles
+from normfuse.accelerate.rewrite import calls, flow
+from normfuse.accelerate.rewrite.deferred import computed
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.links import Effect
 from normfuse.accelerate.rules.branch import GATED, Branch, activated
 from normfuse.runtime import activation
 from normfuse.runtime.private.modules import is_watched

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from normfuse.accelerate import group_norms, roles, swap
-from normfuse.accelerate.group_norms import KIND
-from normfuse.accelerate.rewriting.deferred import Deferred, computed
-from normfuse.accelerate.rewriting.engine import Frame, Rule
-from normfuse.accelerate.rewriting.outline import Outline
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate import swap
+from normfuse.accelerate.recognize import group_norms, roles
+from normfuse.accelerate.recognize.group_norms import KIND
+from normfuse.accelerate.recognize.roles import Callee
+from normfuse.accelerate.rewrite.deferred import Deferred, computed
+from normfuse.accelerate.rewrite.engine import Frame, Rule
+from normfuse.accelerate.rewrite.outline import Outline
 from normfuse.accelerate.swap import Finding
 from normfuse.runtime.private.modules import is_hooked
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfuse.accelerate import norms, overwritten, roles
-from normfuse.accelerate.rewriting import calls, flow
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.outline import Outline
+from normfuse.accelerate.plan import overwritten
+from normfuse.accelerate.recognize import norms, roles
+from normfuse.accelerate.rewrite import calls, flow
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.outline import Outline
 from normfuse.accelerate.swap import Finding, served
 
 KIND = "in_place"  # it protects the other kinds, and is not reported

@@ -11,12 +11,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from normfuse.accelerate import roles, swap
-from normfuse.accelerate.rewriting import calls, links
-from normfuse.accelerate.rewriting.deferred import computed
-from normfuse.accelerate.rewriting.engine import Frame, Rule
-from normfuse.accelerate.rewriting.outline import Outline, Step
-from normfuse.accelerate.roles import GATES, GELUS, Callee
+from normfuse.accelerate import swap
+from normfuse.accelerate.recognize import roles
+from normfuse.accelerate.recognize.roles import GATES, GELUS, Callee
+from normfuse.accelerate.rewrite import calls, links
+from normfuse.accelerate.rewrite.deferred import computed
+from normfuse.accelerate.rewrite.engine import Frame, Rule
+from normfuse.accelerate.rewrite.outline import Outline, Step
 from normfuse.accelerate.rules.branch import GATED, Branch, activated
 from normfuse.accelerate.swap import Finding
 from normfuse.runtime import activation

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normfuse.accelerate import norms, swap
-from normfuse.accelerate.rewriting import calls
-from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.links import Effect
-from normfuse.accelerate.roles import Callee
+from normfuse.accelerate import swap
+from normfuse.accelerate.recognize import norms
+from normfuse.accelerate.recognize.roles import Callee
+from normfuse.accelerate.rewrite import calls
+from normfuse.accelerate.rewrite.deferred import Deferred, computed, taken
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.links import Effect
 
 
 @dataclass(eq=False)

@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import attention, probing, stock, swap
-from normfuse.accelerate.audit import ARITHMETIC, Audit
-from normfuse.accelerate.probing import noise
-from normfuse.accelerate.rewriting import flow
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.spying import Memo, Spy, refuse_tensors
+from normfuse.accelerate import attention, swap
+from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate.probe.audit import ARITHMETIC, Audit
+from normfuse.accelerate.probe.probing import noise
+from normfuse.accelerate.probe.spying import Memo, Spy, refuse_tensors
+from normfuse.accelerate.rewrite import flow
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
 from normfuse.accelerate.swap import served
 from normfuse.runtime.private.calls import UnobservingMode
 

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import overwritten, rotations, source, stock, swap
-from normfuse.accelerate.rewriting import calls
-from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.links import Effect
-from normfuse.accelerate.rewriting.outline import Outline
-from normfuse.accelerate.rotations import Call, Place, Rotation
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import overwritten
+from normfuse.accelerate.probe import stock
+from normfuse.accelerate.probe.spying import SCALARS
+from normfuse.accelerate.recognize import rotations
+from normfuse.accelerate.recognize.rotations import Call, Place, Rotation
+from normfuse.accelerate.rewrite import calls, source
+from normfuse.accelerate.rewrite.deferred import Deferred, computed, taken
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.links import Effect
+from normfuse.accelerate.rewrite.outline import Outline
 from normfuse.accelerate.rules.normed import Normed
-from normfuse.accelerate.spying import SCALARS
 from normfuse.accelerate.swap import Finding
 from normfuse.functional import rotary_layer_norm, rotary_rms_norm
 from normfuse.ops.rotary import MOST_DIMENSIONS, WIDEST

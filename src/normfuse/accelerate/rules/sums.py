@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.accelerate import norms, swap
-from normfuse.accelerate.rewriting.calls import is_operand
-from normfuse.accelerate.rewriting.deferred import Deferred, computed
-from normfuse.accelerate.rewriting.engine import Frame
+from normfuse.accelerate import swap
+from normfuse.accelerate.recognize import norms
+from normfuse.accelerate.rewrite.calls import is_operand
+from normfuse.accelerate.rewrite.deferred import Deferred, computed
+from normfuse.accelerate.rewrite.engine import Frame
 from normfuse.accelerate.rules.branch import Branch
 from normfuse.functional import add_layer_norm, add_rms_norm
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.accelerate import probing
-from normfuse.accelerate.audit import ARITHMETIC, RESHAPES, Audit
-from normfuse.accelerate.probing import Declined, distance, noise
-from normfuse.accelerate.spying import Spy
+from normfuse.accelerate.probe import probing
+from normfuse.accelerate.probe.audit import ARITHMETIC, RESHAPES, Audit
+from normfuse.accelerate.probe.probing import Declined, distance, noise
+from normfuse.accelerate.probe.spying import Spy
 from normfuse.functional import channel_layer_norm, gated_rms_norm, layer_norm, rms_norm
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.declaration import KERNEL_DTYPES

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from normfuse.accelerate.rewriting import flow
-from normfuse.accelerate.rewriting.engine import Body, Rewriter
+from normfuse.accelerate.rewrite import flow
+from normfuse.accelerate.rewrite.engine import Body, Rewriter
 from normfuse.runtime.private.modules import registered
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

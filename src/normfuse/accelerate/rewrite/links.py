@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from normfuse.accelerate.rewriting import flow
+from normfuse.accelerate.rewrite import flow
 
 # A tensor's methods that only describe it or view it, and after which nobody names a layer.
 _INERT = frozenset(

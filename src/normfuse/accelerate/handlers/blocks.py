@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from normfuse.accelerate import devices, limits, norms, roles, stock, swap
-from normfuse.accelerate.rewriting import calls, links, outline
-from normfuse.accelerate.rewriting.deferred import computed
-from normfuse.accelerate.rewriting.engine import Frame
-from normfuse.accelerate.rewriting.outline import Outline, Step
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import devices, limits
+from normfuse.accelerate.probe import stock
+from normfuse.accelerate.recognize import norms, roles
+from normfuse.accelerate.rewrite import calls, links, outline
+from normfuse.accelerate.rewrite.deferred import computed
+from normfuse.accelerate.rewrite.engine import Frame
+from normfuse.accelerate.rewrite.outline import Outline, Step
 from normfuse.accelerate.rules import REWRITER, in_place
 from normfuse.accelerate.swap import Finding, Place
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate.pins import Pin, Pins
-from normfuse.accelerate.trials import Runner, Trial
+from normfuse.accelerate.comparing.pins import Pin, Pins
+from normfuse.accelerate.comparing.trials import Runner, Trial
 
 _FLOAT32 = torch.finfo(torch.float32).eps
 # The relative differences that float32's rounding explains in a deep model: outputs, gradients.

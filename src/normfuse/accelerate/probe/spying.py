@@ -26,10 +26,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
 
-from normfuse.accelerate import stock, swap
-from normfuse.accelerate.audit import Audit, name_of, refuse_lengths
-from normfuse.accelerate.probing import Declined, Found, is_capturing, isolated
-from normfuse.accelerate.source import contents
+from normfuse.accelerate import swap
+from normfuse.accelerate.probe import stock
+from normfuse.accelerate.probe.audit import Audit, name_of, refuse_lengths
+from normfuse.accelerate.probe.probing import Declined, Found, is_capturing, isolated
+from normfuse.accelerate.rewrite.source import contents
 from normfuse.runtime.private.modules import attribute
 
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)

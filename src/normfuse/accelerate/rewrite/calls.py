@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normfuse.accelerate import norms, overwritten, roles, swap
-from normfuse.accelerate.rewriting import flow, links
-from normfuse.accelerate.rewriting.deferred import Deferred, computed, taken
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewriting.links import Effect
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import overwritten
+from normfuse.accelerate.recognize import norms, roles
+from normfuse.accelerate.rewrite import flow, links
+from normfuse.accelerate.rewrite.deferred import Deferred, computed, taken
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite.links import Effect
 from normfuse.runtime.private.modules import is_hooked
 
 

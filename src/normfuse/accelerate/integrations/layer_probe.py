@@ -16,13 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import hf_attention, probing, stock, swap
+from normfuse.accelerate import swap
 from normfuse.accelerate.attention import Packing
-from normfuse.accelerate.audit import name_of
-from normfuse.accelerate.probing import Declined, distance, noise
+from normfuse.accelerate.integrations import hf_attention
+from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate.probe.audit import name_of
+from normfuse.accelerate.probe.probing import Declined, distance, noise
+from normfuse.accelerate.probe.spying import SCALARS, writes_outside
+from normfuse.accelerate.rewrite.source import contents
 from normfuse.accelerate.rules import registry
-from normfuse.accelerate.source import contents
-from normfuse.accelerate.spying import SCALARS, writes_outside
 from normfuse.runtime.private.calls import UnobservingMode
 from normfuse.runtime.private.modules import registered, unhooked_copy
 

@@ -7,7 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import modules
-from normfuse.accelerate import devices, norms, overwritten, probing, stock, swap
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import devices, overwritten
+from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate.recognize import norms
 from normfuse.accelerate.swap import Finding, Place
 from normfuse.functional import group_norm
 from normfuse.runtime.private.modules import attribute

@@ -13,8 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import blocks, hf_attention, layer_probe, limits, probing, swap
+from normfuse.accelerate import swap
 from normfuse.accelerate.attention import Packing
+from normfuse.accelerate.handlers import blocks
+from normfuse.accelerate.integrations import hf_attention, layer_probe
+from normfuse.accelerate.plan import limits
+from normfuse.accelerate.probe import probing
 from normfuse.accelerate.rules.registry import KEYWORD, Request
 from normfuse.accelerate.swap import Finding, Place, served
 from normfuse.runtime.private.modules import hooks_of

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import attention, limits, overwritten, stock, swap
+from normfuse.accelerate import attention, swap
+from normfuse.accelerate.plan import limits, overwritten
+from normfuse.accelerate.probe import stock
 from normfuse.accelerate.swap import Finding, Place, served
 
 _FORWARD = stock.forward(nn.MultiheadAttention)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from normfuse.accelerate import blocks, swap
+from normfuse.accelerate import swap
+from normfuse.accelerate.handlers import blocks
 from normfuse.accelerate.rules import registry
 from normfuse.accelerate.swap import Finding, Place
 

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_compiling
 
-from normfuse.accelerate import limits, source, swap
-from normfuse.accelerate.rewriting import flow, links
-from normfuse.accelerate.rewriting.deferred import Deferred, resolved
-from normfuse.accelerate.rewriting.links import Effect
-from normfuse.accelerate.source import NotRewritable
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import limits
+from normfuse.accelerate.rewrite import flow, links, source
+from normfuse.accelerate.rewrite.deferred import Deferred, resolved
+from normfuse.accelerate.rewrite.links import Effect
+from normfuse.accelerate.rewrite.source import NotRewritable
 from normfuse.runtime.private.calls import recorded
 
 _FRAME = "_normfuse_frame"

@@ -9,8 +9,8 @@ from types import MethodType
 from typing import Any
 
 from normfuse.accelerate import swap
-from normfuse.accelerate.rewriting import calls, outline
-from normfuse.accelerate.rewriting.engine import Body, Frame, Rule, Site
+from normfuse.accelerate.rewrite import calls, outline
+from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
 
 
 def _rewritten(frame: Frame, method: Any, defers: bool) -> Any:

@@ -12,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import modules
-from normfuse.accelerate import devices, formulas, overwritten, roles, stock, swap
-from normfuse.accelerate.formulas import Call, Formula
-from normfuse.accelerate.spying import Memo
+from normfuse.accelerate import swap
+from normfuse.accelerate.plan import devices, overwritten
+from normfuse.accelerate.probe import stock
+from normfuse.accelerate.probe.spying import Memo
+from normfuse.accelerate.recognize import formulas, roles
+from normfuse.accelerate.recognize.formulas import Call, Formula
 from normfuse.accelerate.swap import Finding, Place, served
 from normfuse.functional import layer_norm, rms_norm
 from normfuse.ops import checks

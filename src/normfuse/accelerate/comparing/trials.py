@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from normfuse.accelerate import hf_layers, swap, walk
-from normfuse.accelerate.probing import noise
+from normfuse.accelerate import swap, walk
+from normfuse.accelerate.integrations import hf_layers
+from normfuse.accelerate.probe.probing import noise
 from normfuse.runtime.private.calls import UnobservingMode
 
 _HALVES = (torch.bfloat16, torch.float16)

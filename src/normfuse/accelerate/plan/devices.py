@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from normfuse import backends
-from normfuse.accelerate import probing
+from normfuse.accelerate.probe import probing
 from normfuse.backends import NATIVE, forced
 from normfuse.backends.errors import UnavailableError
 from normfuse.ops.declaration import KERNEL_DTYPES

@@ -10,8 +10,8 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from normfuse.accelerate.rewriting import flow, outline
-from normfuse.accelerate.rewriting.engine import Body
+from normfuse.accelerate.rewrite import flow, outline
+from normfuse.accelerate.rewrite.engine import Body
 
 _NDIM = "_normfuse_ndim"
 _METADATA = {"shape", "size", "dtype", "device", "ndim", "dim"}

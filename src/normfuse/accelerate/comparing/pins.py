@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.accelerate import swap
-from normfuse.accelerate.probing import noise
-from normfuse.accelerate.trials import Runner, tensors_in
+from normfuse.accelerate.comparing.trials import Runner, tensors_in
+from normfuse.accelerate.probe.probing import noise
 from normfuse.runtime import strides
 from normfuse.runtime.private.modules import Bystander
 

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import probing, stock, swap
-from normfuse.accelerate.audit import ARITHMETIC, CASTS, Audit
-from normfuse.accelerate.probing import Declined
-from normfuse.accelerate.spying import Memo, Spy, refuse_tensors
+from normfuse.accelerate import swap
+from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate.probe.audit import ARITHMETIC, CASTS, Audit
+from normfuse.accelerate.probe.probing import Declined
+from normfuse.accelerate.probe.spying import Memo, Spy, refuse_tensors
 from normfuse.runtime.private.modules import attribute, is_hooked, is_leaf, registered
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from normfuse.accelerate.probing import Declined
+from normfuse.accelerate.probe.probing import Declined
 
 CASTS = frozenset(
     "to type type_as float half bfloat16 double tensor result_type "

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import probing, roles, swap
-from normfuse.accelerate.audit import CASTS, RESHAPES, Audit
-from normfuse.accelerate.probing import Declined, distance, noise
-from normfuse.accelerate.spying import Memo, Spy, refuse_tensors
+from normfuse.accelerate import swap
+from normfuse.accelerate.probe import probing
+from normfuse.accelerate.probe.audit import CASTS, RESHAPES, Audit
+from normfuse.accelerate.probe.probing import Declined, distance, noise
+from normfuse.accelerate.probe.spying import Memo, Spy, refuse_tensors
+from normfuse.accelerate.recognize import roles
 from normfuse.functional import rotary
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.modules import is_leaf

@@ -1,0 +1,1 @@
+"""What a swapped module runs, for each family of modules."""

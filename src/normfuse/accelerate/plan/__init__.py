@@ -1,0 +1,1 @@
+"""Deciding once: guards, actions, lazy results, and the sites that cache them."""

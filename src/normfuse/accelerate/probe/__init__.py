@@ -1,0 +1,1 @@
+"""Running a leaf on stand-ins, and remembering what it read."""

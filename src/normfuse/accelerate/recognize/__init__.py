@@ -1,0 +1,1 @@
+"""What a child or a function computes: norms, rotary helpers, and other callees."""
