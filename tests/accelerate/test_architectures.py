@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from normfuse import accelerate, report, verify
-from normfuse.accelerate.probe.probing import distance, noise
+from normfuse.accelerate.probe.running import distance, noise
 
 pytestmark = [
     pytest.mark.usefixtures("at_any_size"),

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from normfuse import accelerate, report, verify
-from normfuse.accelerate.probe.probing import noise
+from normfuse.accelerate.probe.running import noise
 from normfuse.tools.bench.memory import SavedBytes
 
 pytestmark = [

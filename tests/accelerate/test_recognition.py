@@ -18,8 +18,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from normfuse import accelerate, report
-from normfuse.accelerate.probe import probing
-from normfuse.accelerate.probe.probing import distance
+from normfuse.accelerate.probe import running
+from normfuse.accelerate.probe.running import distance
 from normfuse.accelerate.recognize import formulas
 
 WIDTH = 48
@@ -222,7 +222,7 @@ def test_a_norm_first_probed_during_backward(native, monkeypatch):
         return real(*args)
 
     module = accelerate(module_of(FORMS["llama"]).to(native.device))
-    x, threaded, real = native.randn(5, WIDTH, grad=True), [], probing.gradients
+    x, threaded, real = native.randn(5, WIDTH, grad=True), [], running.gradients
     monkeypatch.setattr(probing, "gradients", gradients)
     x.register_hook(module)
     x.backward(torch.ones_like(x))

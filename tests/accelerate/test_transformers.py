@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama
 from normfuse import accelerate, report, restore, verify
 from normfuse.accelerate.attention import Packing
 from normfuse.accelerate.integrations import layer_probe
-from normfuse.accelerate.probe.probing import distance
+from normfuse.accelerate.probe.running import distance
 from normfuse.accelerate.rules import registry
 from normfuse.compat import apex
 

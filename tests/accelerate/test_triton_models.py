@@ -18,7 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from normfuse import accelerate
-from normfuse.accelerate.probe.probing import noise
+from normfuse.accelerate.probe.running import noise
 from normfuse.accelerate.recognize import norms
 from normfuse.ops import OPERATIONS, checks
 from normfuse.ops.width_sharded import SHARDED

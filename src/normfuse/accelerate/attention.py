@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.accelerate.plan.devices import on_gpu
-from normfuse.accelerate.swap import autocast_dtype, served
-from normfuse.runtime.activation import activate, linear
+from normfuse.accelerate.plan.devices import autocast_dtype, is_supported, on_gpu
+from normfuse.runtime import recompute
+from normfuse.runtime.activation import activate
 
 # On the CPU, sequences this long on average are worth a call each.
 _LONG = 24
@@ -55,7 +55,7 @@ def attend(
 
 def drops_slowly(query: Tensor, dropout_p: float) -> bool:
     """Whether torch would draw and keep a mask of one float for each pair of tokens."""
-    return 0 < dropout_p <= 1 and served(query) and not on_gpu(query)
+    return 0 < dropout_p <= 1 and is_supported(query) and not on_gpu(query.device)
 
 
 def with_weights(
@@ -79,7 +79,7 @@ def with_weights(
         weights = scores.softmax(-1)
         del scores
         weights = activate(weights, None, "identity", dropout_p)
-        return linear(weights, value.float().contiguous().mT, None).to(dtype), weights
+        return recompute.consume(torch.matmul, weights, value.float()).to(dtype), weights
 
 
 def in_place_of_eager(
@@ -166,7 +166,7 @@ class Packing(NamedTuple):
         """Each sequence attends to itself. The result is [1, real tokens, heads, size]."""
         tokens = [each.transpose(1, 2) for each in (query, key, value)]
         lengths = [length for length in self.lengths if length]
-        if not on_gpu(query) and query.shape[2] >= _LONG * len(lengths):
+        if not on_gpu(query.device) and query.shape[2] >= _LONG * len(lengths):
             results = [
                 attend(
                     q.transpose(1, 2),

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 
 from normfuse import backends
-from normfuse.accelerate import swap, walk
+from normfuse.accelerate import foreign, marks, walk
+from normfuse.accelerate.handlers.norms import ALREADY
+from normfuse.accelerate.marks import Finding
 from normfuse.accelerate.plan import devices
-from normfuse.accelerate.recognize import norms
-from normfuse.accelerate.rules import in_place
 from normfuse.ops.declaration import KERNEL_DTYPES
 
 if TYPE_CHECKING:
     from rich.console import Group
+
+_COMPILED = "it is compiled, and the compiler is given its original forward"
 
 
 class Entry(NamedTuple):
@@ -42,6 +44,10 @@ class Report(tuple[Entry, ...]):
                 (kind, counts[kind, True], counts[kind, False], "; ".join(filter(None, notes)))
             )
         title = f"{sum(entry.applied for entry in self)} of {len(self)} fused"
+        if all(entry.reason in (_COMPILED, ALREADY) for entry in self) and not all(
+            e.applied for e in self
+        ):
+            title = f"The model is compiled, so `accelerate` changes nothing in it: {title}"
         tables = [table(title, ("kind", "fused", "left", "note"), summary)]
 
         left: dict[tuple[str, str], list[str]] = {}
@@ -72,40 +78,51 @@ def _listed(names: list[str]) -> str:
 
 
 def report(model: nn.Module) -> Report:
-    """Which of the model's norms and blocks are fused, and why the others are not."""
-    entries = []
-    for name, module, _, findings in walk.sites("report", model, ("attention", "unpad")):
-        weights = _nearest_weights(model, name)
-        for kind, fused, reason, idle, not_on_gpu in findings:
-            if kind == in_place.KIND:
+    """Which of the model's norms and blocks are fused, and why the others are not.
+
+    Once the model has run, this tells what each of them did last.
+    """
+    entries, named = [], dict(walk.checked("report", model).named_modules())
+    compiled = {each for m in named.values() if foreign.is_compiled(m) for each in m.modules()}
+    unpads = any("unpad" in marks.mark_of(module) for module in named.values())
+    for name, module, _, findings, weight in walk.examined(
+        "report", model, ["attention", *["unpad"] * unpads]
+    ):
+        mark = marks.mark_of(module)
+        ran = {each.kind: each for each in marks.summary(mark.findings)}
+        for found in findings:
+            if found.kind not in (*walk.KEYWORDS, "norm") or (found.kind == "unpad" and not unpads):
                 continue
-            if fused and kind not in swap.kinds_of(module):
-                fused, reason = False, f"accelerate has not run with {walk.KEYWORDS[kind]}=True"
-            fused = (fused and not idle) or reason == norms.ALREADY
-            if fused and weights:
-                if why := _why_stock(weights, not_on_gpu):
-                    fused, reason = False, why
-                elif failure := backends.failure_on(weights[0].device):
+            if not found.fusable:
+                applied, reason = found.reason == ALREADY, found.reason
+            elif module in compiled:
+                applied, reason = False, _COMPILED
+            elif found.kind not in mark:
+                applied, reason = (
+                    False,
+                    f"accelerate has not run with {walk.KEYWORDS[found.kind]}=True",
+                )
+            else:
+                found = _as_it_ran(found, ran)
+                applied, reason = found.is_fused, found.reason
+            if weight is not None and (applied or (found.kind in mark and module not in compiled)):
+                if why := _why_stock(weight):
+                    applied, reason = False, why
+                elif applied and (failure := backends.failure_on(weight.device)):
                     reason = f"the slow reference stands in for a kernel: {failure}"
-            entries.append(Entry(name, kind, fused, reason))
+            entries.append(Entry(name, found.kind, applied, reason))
     return Report(entries)
 
 
-def _nearest_weights(model: nn.Module, name: str) -> list[Tensor]:
-    """The module's or else an ancestor's, which tell the device and the dtype of its inputs.
-
-    Quantised weights tell no dtype, and those on the meta device are yet to be loaded elsewhere.
-    """
-    while True:
-        own = model.get_submodule(name).parameters()
-        found = [p for p in own if p.is_floating_point() or p.is_complex()]
-        weights: list[Tensor] = [p for p in found if p.itemsize > 1 and not p.is_meta]
-        if weights or not name:
-            return weights
-        name = name.rpartition(".")[0]
+def _as_it_ran(expected: Finding, ran: dict[str, Finding]) -> Finding:
+    if (found := ran.get(expected.kind)) is not None and (found.fusable or expected.is_fused):
+        return found._replace(reason=found.reason or expected.reason * expected.is_fused)
+    if marks.CALLED in ran and expected.is_fused:
+        return Finding(expected.kind, True, "its calls so far have not suited a kernel", idle=True)
+    return expected
 
 
-def _why_stock(weights: list[Tensor], not_on_gpu: str) -> str:
-    if not any(each.dtype in KERNEL_DTYPES for each in weights):
-        return f"normfuse has no kernels for {str(weights[0].dtype).removeprefix('torch.')}"
-    return devices.obstacle(weights[0].device) or not_on_gpu * devices.on_gpu(weights[0])
+def _why_stock(weight: Tensor) -> str:
+    if weight.dtype not in KERNEL_DTYPES:
+        return f"normfuse has no kernels for {str(weight.dtype).removeprefix('torch.')}"
+    return devices.obstacle(weight.device)

@@ -13,74 +13,59 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from normfuse.accelerate.plan.devices import has_kernels
+from normfuse.accelerate import foreign, marks
+from normfuse.accelerate.marks import MARK, Finding, Mark
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Plan, Setting
+from normfuse.accelerate.plan.sites import Site
+from normfuse.accelerate.recognize.callees import forgetting
 from normfuse.accelerate.rewrite import source
-from normfuse.runtime.private.calls import any_autocast, recorded
+from normfuse.runtime.private import calls, modes
 
-# The instance attribute that switches the fused forward on: a tuple of the kinds of work to fuse.
-# It lets `undo` work where others have since subclassed the module or kept its bound forward.
-MARK = "_normfuse_kinds"
-# Where offloading by `device_map` keeps the class's bound forward, and where it leaves it after.
-_BOUND_FORWARDS = ("_old_forward", "forward")
-_NEARLY_NONE = 1e-12  # a rate that takes the dropout path and drops nothing
-
-
-class Verified(tuple[str, ...]):
-    """The mark during `verify`: any size is fused, and the kinds that really ran are noted."""
-
-    def __init__(self, kinds: tuple[str, ...]) -> None:
-        self.ran: set[str] = set()
-        self.has_dropout = self.with_dropout = False
-
-
-class Finding(NamedTuple):
-    """One kind of work that a module does."""
-
-    kind: str
-    fusable: bool
-    reason: str = ""  # why not, or else what to know
-    idle: bool = False  # fusable, but not while the reason holds
-    not_on_gpu: str = ""  # why it is idle on a GPU, if it is
+Forward = Callable[..., Any]
 
 
 class Place(NamedTuple):
+    """Where a module is, and what its inputs are likely to be."""
+
     parent: nn.Module | None
     previous: nn.Module | None  # the sibling before the module
+    dtype: torch.dtype
+    on_gpu: bool
+    rehearsals: dict[object, Any]  # those of this walk so far
 
 
 class Handler(NamedTuple):
     """How one family of modules is recognised and run."""
 
-    # Takes a module and its place. Finds nothing in a module of another family.
+    # Finds nothing in a module of another family.
     examine: Callable[[Any, Place], list[Finding]]
-    # Takes the module and its arguments. Gives NotImplemented for a call that it leaves to stock.
-    forward: Callable[..., Any]
-    # The same for calls that a compiler or tracer records, which otherwise all go to stock.
-    recorded: Callable[..., Any] | None = None
-    # Whether it calls `note`. Otherwise any call that it takes has run all of the module's kinds.
-    notes_for_itself: bool = False
+    # Takes a plan and the original class. Gives the forward to run, or None for the class's own.
+    choose: Callable[[Plan, Any], Forward | None]
+    # Takes the class's forward and the module's arguments, where nothing may be fused.
+    unfused: Forward | None = None
 
 
 HANDLERS: dict[str, Handler] = {}  # pickles store these names, so they never change
 
 
 def apply(module: nn.Module, handler: str, kinds: tuple[str, ...]) -> None:
-    if handler_of(module) is None:
-        set_class(module, _fused_class(original_class(module), handler))
-    vars(module)[MARK] = kinds
+    if marks.handler_of(module) is None:
+        set_class(module, _fused_class(type(module), handler))
+    vars(module)[MARK] = Mark(kinds)
 
 
 def undo(module: nn.Module) -> None:
     vars(module).pop(MARK, None)
-    if "_normfuse_original" in vars(type(module)):
-        set_class(module, original_class(module))
+    if marks.true_class(module) is not type(module):
+        set_class(module, marks.true_class(module))
 
 
 def set_class(module: nn.Module, kind: Any) -> None:
-    for name in _BOUND_FORWARDS:
+    for name in foreign.BOUND_FORWARDS:
         if _holds_forward(module, name):
             vars(module)[name] = types.MethodType(kind.forward, module)
     module.__class__ = kind
@@ -88,69 +73,14 @@ def set_class(module: nn.Module, kind: Any) -> None:
 
 def reaches_forward(module: nn.Module) -> bool:
     """Whether a call would reach the forward of a class that the module is given."""
-    return "forward" not in vars(module) or any(_holds_forward(module, n) for n in _BOUND_FORWARDS)
+    held = (_holds_forward(module, name) for name in foreign.BOUND_FORWARDS)
+    return "forward" not in vars(module) or any(held)
 
 
 def _holds_forward(module: nn.Module, name: str) -> bool:
     held = vars(module).get(name)
     bound = isinstance(held, types.MethodType) and held.__self__ is module
     return bound and getattr(held, "__func__", None) is type(module).forward
-
-
-def kinds_of(module: nn.Module) -> tuple[str, ...]:
-    kinds: tuple[str, ...] = vars(module).get(MARK, ())
-    return kinds
-
-
-def is_verified(module: nn.Module) -> bool:
-    return type(module.__dict__.get(MARK)) is Verified
-
-
-def note(module: nn.Module, *kinds: str) -> None:
-    """Tell `verify` that these kinds of fused code ran."""
-    if type(mark := module.__dict__.get(MARK)) is Verified:
-        mark.ran.update(kinds)
-
-
-def dropout_p(module: nn.Module, p: float, training: bool) -> float:
-    """The rate for a dropout inside the module. `verify` takes training's path in eval mode."""
-    if p and not training and type(mark := module.__dict__.get(MARK)) is Verified:
-        mark.has_dropout = True
-        return _NEARLY_NONE if mark.with_dropout else 0.0
-    return float(p) if training else 0.0
-
-
-def handler_of(module: nn.Module) -> str | None:
-    return getattr(type(module), "_normfuse_handler", None)
-
-
-def original_class(module: nn.Module) -> Any:
-    return getattr(type(module), "_normfuse_original", type(module))
-
-
-def served(tensor: object) -> bool:
-    """Whether an argument is of the ordinary sort that fused forwards take."""
-    return (
-        type(tensor) is Tensor
-        and has_kernels(tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-        and tensor.ndim > 0
-    )
-
-
-def in_order(tensor: Tensor) -> bool:
-    """Whether torch's elementwise operators give a contiguous result for it, as the kernels do."""
-    if tensor.is_contiguous():
-        return True
-    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-    return 0 not in strides and strides == sorted(strides, reverse=True)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if any_autocast() and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
 
 
 def rebuild(original: type, handler: str) -> nn.Module:
@@ -167,17 +97,27 @@ class _Unannounced(nn.Module):
 
 @functools.cache
 def _fused_class(original: Any, handler: str) -> type[nn.Module]:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not kind:  # a subclass, which is stored under its own name
+            return original.__reduce_ex__(self, protocol)
         return rebuild, (original, handler), self.__getstate__()
 
+    def set_state(self: nn.Module, state: Any) -> None:
+        original.__setstate__(self, state)
+        if MARK in vars(self):
+            vars(self)[MARK] = Mark(vars(self)[MARK])
+
+    forward = _outermost(original.forward, _forward_for(original, HANDLERS[handler]))
     namespace = {
         "__module__": original.__module__,  # torch.fx decides by this what not to trace into
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
         "__reduce_ex__": reduce,
-        "_normfuse_original": original,
-        "_normfuse_handler": handler,
-        "forward": _outermost(original.forward, _forward_for(original, HANDLERS[handler])),
+        "__setstate__": set_state,
+        "forward": forward,
+        marks.FORWARD: forward,
+        marks.ORIGINAL: original,
+        marks.HANDLER: handler,
     }
     # A metaclass might fill a registry too, so only ABCMeta's own work is done.
     maker: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type
@@ -200,19 +140,17 @@ def _outermost(original: Any, forward: Any) -> Any:
     return forward
 
 
-def _forward_for(original: Any, handler: Handler) -> Callable[..., Any]:
+def _forward_for(original: Any, handler: Handler) -> Forward:
     # Bound here, because the function is given other globals below.
-    mark, compiling, tracing, (_, eager, traced, notes) = MARK, is_compiling, recorded, handler
-    kind_of, verified, unhandled = type, Verified, NotImplemented
+    mark, compiling, unfused = MARK, is_dynamo_compiling, handler.unfused
+    entry = Site(functools.partial(_enter, original, handler), 0, Setting())
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        fused = traced if compiling() or tracing() else eager
-        if fused is not None and mark in self.__dict__:
-            result = fused(self, *args, **kwargs)
-            if result is not unhandled:
-                if not notes and kind_of(kinds := self.__dict__[mark]) is verified:
-                    kinds.ran.update(kinds)
-                return result
+        if mark in self.__dict__:
+            if not compiling():
+                return entry.run(self.__dict__[mark], self, ())(self, *args, **kwargs)
+            if unfused is not None:
+                return unfused(original.forward, self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
     # TorchScript compiles the source of the wrapped function, with the globals of this one. And
@@ -220,3 +158,30 @@ def _forward_for(original: Any, handler: Handler) -> Callable[..., Any]:
     scope = inspect.unwrap(original.forward).__globals__
     twin = types.FunctionType(forward.__code__.replace(), scope, closure=forward.__closure__)
     return functools.update_wrapper(twin, original.forward)
+
+
+def _enter(original: Any, handler: Handler, plan: Plan) -> Value:
+    """The function to run for a call of the module."""
+    stock = plan.expression("{}.forward", original)
+    unfused = plan.call(functools.partial, handler.unfused, stock) if handler.unfused else stock
+    if plan.holds(*modes.ANY_TRACER):
+        return unfused
+    if plan.holds(*modes.ANY_MODE):
+        if plan.holds("{}()", calls.recorded):
+            return unfused
+        if plan.holds("{}()", modes.changes_functions):
+            plan.step("{}.met_a_mode = True", plan.mark)
+            return unfused
+    # Backward runs outside such a mode, and a checkpoint must then repeat what the forward did.
+    if plan.holds("{}.met_a_mode", plan.mark):
+        if plan.holds("{}()", modes.in_backward):
+            return unfused
+        plan.step("{}.met_a_mode = False", plan.mark)
+    plan.fused(marks.CALLED)
+    function = plan.expression("{}", handler.choose(plan, original) or stock)
+    hooked = plan.holds(modes.ANY_HOOK, plan.let("{}.__dict__", plan.module), *modes.GLOBAL_HOOKS)
+    if plan.wants(marks.EXPOSED) or (
+        hooked and plan.holds("{}({})", foreign.has_unknown_hooks, plan.module)
+    ):
+        return plan.call(functools.partial, forgetting, function)
+    return function

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from normfuse.accelerate import reporting, swap, walk
+from normfuse.accelerate import marks, reporting, walk
 from normfuse.accelerate.comparing import differences, trials
 
 
@@ -48,20 +48,20 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
 
     try:
         with walk.rolled_back(model, always=True):
-            if not any(map(swap.kinds_of, modes)):
+            if not any(map(marks.mark_of, modes)):
                 walk.accelerate(model)
+            own = {m: marks.Mark(mark) for m in modes if (mark := marks.mark_of(m))}
+            for module, mark in own.items():
+                vars(module)[marks.MARK], mark.any_size, mark.drops = mark, True, False
             entries = reporting.report(model)
-            marks = {m: swap.Verified(own) for m in modes if (own := swap.kinds_of(m))}
             model.eval()
-            for module, mark in marks.items():
-                vars(module)[swap.MARK] = mark
             expected = stock()
             errors = [differences.judged(model, stock, fused, expected, drops=False)]
-            dropping = [mark for mark in marks.values() if mark.has_dropout]
+            dropping = [mark for mark in own.values() if marks.DROPOUT in _ran(mark)]
             # Each mask takes a seed, which would shift the model's own random numbers.
             if dropping and not expected.is_random:
                 for mark in dropping:
-                    mark.with_dropout = True
+                    mark.drops = True
                 errors.append(differences.judged(model, stock, fused, expected, drops=True))
     finally:
         for module, training in modes.items():
@@ -70,10 +70,18 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     output_error, gradient_error = map(max, zip(*errors, strict=True))
     counts = len(expected.outputs), len(expected.gradients)
     result = Verification(output_error, gradient_error, *counts)
-    named = {name: marks[module] for name, module in model.named_modules() if module in marks}
+    named = {name: own[module] for name, module in model.named_modules() if module in own}
     kinds = [(e.name, e.kind) for e in entries if e.kind in named.get(e.name, ())]
     result.not_run = (
-        *((name, kind) for name, kind in kinds if kind not in named[name].ran),
-        *((name, "dropout") for name, m in named.items() if m.has_dropout and not m.with_dropout),
+        *((name, kind) for name, kind in kinds if kind not in _ran(named[name])),
+        *(
+            (name, marks.DROPOUT)
+            for name, m in named.items()
+            if marks.DROPOUT in _ran(m) and not m.drops
+        ),
     )
     return result
+
+
+def _ran(mark: marks.Mark) -> set[str]:
+    return {finding.kind for finding in mark.findings if finding.is_fused}

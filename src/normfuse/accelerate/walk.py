@@ -1,19 +1,20 @@
 """The walk over a model's modules: what each could fuse, and applying or undoing that."""
 
-import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.handlers import blocks, torch_attention
+from normfuse.accelerate import exposure, marks, swap
+from normfuse.accelerate.handlers import blocks, norms, torch_attention
 from normfuse.accelerate.integrations import hf_attention, hf_layers, layer_probe
-from normfuse.accelerate.recognize import group_norms, norms
-from normfuse.accelerate.rules import in_place
-from normfuse.accelerate.swap import Finding, Place
+from normfuse.accelerate.marks import Finding
+from normfuse.accelerate.plan import devices
+from normfuse.accelerate.swap import Place
+from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.modules import is_hooked
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 # A module belongs to the first that finds something in it.
 swap.HANDLERS.update(
     torch_norm=norms.TORCH,
-    group_norm=group_norms.HANDLER,
+    group_norm=norms.GROUPS,
     torch_attention=torch_attention.HANDLER,
     hf_attention=hf_attention.HANDLER,
     hf_layer=hf_layers.HANDLER,
@@ -37,13 +38,15 @@ swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
 KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
 KEYWORDS |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), "norms")
 KEYWORDS |= {"group_norm": "norms", "adaptive_norm": "norms", "rotary": "attention"}
+KEYWORDS |= {"recompute": "mlp"}
 
 
-class Site(NamedTuple):
+class Examined(NamedTuple):
     name: str
     module: nn.Module
     handler: str
     findings: list[Finding]
+    weight: Tensor | None  # which tells the device and the dtype of its inputs
 
 
 def accelerate(
@@ -72,17 +75,27 @@ def accelerate(
     flags = {"norms": norms, "residuals": residuals, "attention": attention, "mlp": mlp}
     flags["unpad"] = unpad
     wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
-    wanted |= {in_place.KIND} if wanted else set()
-    changes = []
-    for _, module, handler, findings in sites("accelerate", model, wanted):
-        kinds = [finding.kind for finding in findings if finding.fusable and finding.kind in wanted]
-        changes += [(module, handler, kinds)] if kinds else []
-        if "unpad" in kinds:
-            inside = filter(hf_attention.uses_registry, module.modules())
-            changes += [(each, "hf_attention", ["unpad"]) for each in inside]
+    wanted |= {marks.PROTECTION} if wanted else set()
+    changes: dict[nn.Module, tuple[str, set[str]]] = {}
+
+    def add(module: nn.Module, handler: str, *kinds: str) -> None:
+        changes.setdefault(module, (handler, set()))[1].update(kinds)
+
+    for _, module, handler, findings, _ in examined("accelerate", model, wanted):
+        if kinds := [each.kind for each in findings if each.fusable and each.kind in wanted]:
+            add(module, handler, *kinds)
+        for each in (
+            filter(hf_attention.uses_registry, module.modules()) if "unpad" in kinds else ()
+        ):
+            add(each, "hf_attention", "unpad")
+    for module in exposure.with_raw_access(_in_python(model)) if changes else ():
+        for each in list(exposure.shown_to(module, changes)):
+            add(each, "chain", marks.EXPOSED)
+        if module in changes or not _obstacle(module, exposure.with_fixed_classes([module])):
+            add(module, "chain", marks.EXPOSED, marks.RAW)
     with rolled_back(model, always=False):
-        for module, handler, kinds in changes:
-            swap.apply(module, handler, tuple(sorted({*swap.kinds_of(module), *kinds})))
+        for module, (handler, added) in changes.items():
+            swap.apply(module, handler, tuple(sorted({*marks.mark_of(module), *added})))
     return model
 
 
@@ -102,45 +115,72 @@ def checked(caller: str, model: object) -> nn.Module:
 @contextmanager
 def rolled_back(model: nn.Module, always: bool) -> Iterator[None]:
     """Put every module's class and mark back: after an error, or always."""
-    before = [(module, type(module), swap.kinds_of(module)) for module in model.modules()]
+    before = [(module, type(module), marks.mark_of(module)) for module in model.modules()]
     try:
         yield
         before = before if always else []
     finally:
-        for module, kind, kinds in before:
+        for module, kind, mark in before:
             if type(module) is not kind:
                 swap.set_class(module, kind)
-            vars(module).pop(swap.MARK, None)
-            vars(module).update({swap.MARK: kinds} if kinds else {})
+            vars(module).pop(marks.MARK, None)
+            vars(module).update({marks.MARK: mark} if mark else {})
 
 
-def sites(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator[Site]:
+def examined(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator[Examined]:
     """Every module with something to say. Whole layers are probed only for the wanted kinds."""
-    modules = dict(checked(caller, model).named_modules())
+    modules, rehearsals = dict(checked(caller, model).named_modules()), dict[object, object]()
+    fixed = exposure.with_fixed_classes(_in_python(model))
     latest: dict[str, nn.Module] = {}  # by its parent's name, the last child so far
+    weights: dict[str, Tensor | None] = {}
     for name, module in modules.items():
         parent = name.rpartition(".")[0]
-        place = Place(modules.get(parent), latest.get(parent)) if name else Place(None, None)
+        weights[name] = weight = next(filter(_tells, module.parameters()), weights.get(parent))
+        dtype = (
+            weight.dtype if weight is not None and weight.dtype in KERNEL_DTYPES else torch.float32
+        )
+        on_gpu = devices.on_gpu(torch.device("cpu") if weight is None else weight.device)
+        place = Place(
+            modules.get(parent) if name else None, latest.get(parent), dtype, on_gpu, rehearsals
+        )
         latest.update({parent: module} if name else {})
-        if not inspect.isfunction(inspect.getattr_static(swap.original_class(module), "forward")):
-            continue  # TorchScript's
-        taken = swap.handler_of(module)
-        for handler in [taken] if taken else _EXAMINED:
+        taken = marks.handler_of(module)
+        for handler in (
+            () if not marks.has_python_forward(module) else [taken] if taken else _EXAMINED
+        ):
             if findings := swap.HANDLERS[handler].examine(module, place):
-                findings = [_confirmed(module, handler, each, wanted) for each in findings]
-                yield Site(name, module, handler, findings)
+                obstacle = "" if taken else _obstacle(module, fixed)
+                findings = [
+                    _confirmed(module, handler, each, wanted, obstacle) for each in findings
+                ]
+                yield Examined(name, module, handler, findings, weight)
                 break
 
 
-def _confirmed(module: nn.Module, handler: str, found: Finding, wanted: Collection[str]) -> Finding:
-    reason = ""
+def _in_python(model: nn.Module) -> list[nn.Module]:
+    return [*filter(marks.has_python_forward, model.modules())]
+
+
+def _tells(parameter: Tensor) -> bool:
+    """Quantised weights tell no dtype, and those on the meta device are yet to be loaded."""
+    inexact = parameter.is_floating_point() or parameter.is_complex()
+    return inexact and parameter.itemsize > 1 and not parameter.is_meta
+
+
+def _obstacle(module: nn.Module, fixed: dict[nn.Module, str]) -> str:
+    """Why the module cannot be swapped, or ""."""
+    if not swap.reaches_forward(module):
+        return "its forward was replaced on the instance"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized, which needs its class to stay"
+    return fixed.get(module, "")
+
+
+def _confirmed(
+    module: nn.Module, handler: str, found: Finding, wanted: Collection[str], reason: str
+) -> Finding:
     if not found.fusable:
         return found
-    if swap.handler_of(module) is None:
-        if not swap.reaches_forward(module):
-            reason = "its forward was replaced on the instance"
-        elif parametrize.is_parametrized(module):
-            reason = "it is parametrized, which needs its class to stay"
     if handler == "hf_layer" and found.kind in ("attention", "unpad") and found.kind in wanted:
         # A global hook would see the probe's calls. Without one, the layer's first call probes it.
         if not is_hooked(nn.Module()):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse import accelerate
-from normfuse.accelerate.swap import served
+from normfuse.accelerate.plan.devices import is_supported
 from normfuse.compat.keywords import also_called
 from normfuse.runtime import activation
 from normfuse.runtime.private.calls import recorded
@@ -64,6 +64,6 @@ def linear_gelu_forward(
 ) -> Tensor:
     """Linear, exact GELU, linear. Backward keeps one tensor of the hidden size."""
     hidden = F.linear(input, weight1, bias1)
-    if torch.compiler.is_compiling() or recorded() or not served(hidden):
+    if torch.compiler.is_compiling() or recorded() or not is_supported(hidden):
         return F.linear(F.gelu(hidden), weight2, bias2)
     return activation.linear(activation.activate(hidden, None, "gelu", 0.0), weight2, bias2)

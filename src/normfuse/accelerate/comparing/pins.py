@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import swap
+from normfuse.accelerate import marks
 from normfuse.accelerate.comparing.trials import Runner, tensors_in
-from normfuse.accelerate.probe.probing import noise
+from normfuse.accelerate.probe.running import noise
 from normfuse.runtime import strides
 from normfuse.runtime.private.modules import Bystander
 
@@ -111,7 +111,7 @@ def _may_differ(model: nn.Module, name: str) -> bool:
     A linear layer's is stock's own product, unless a kernel takes its bias or attention follows.
     """
     child, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-    attends = not {"rotary", "attention"}.isdisjoint(swap.kinds_of(parent))
+    attends = not {"rotary", "attention"}.isdisjoint(marks.mark_of(parent))
     return attends or not isinstance(child, nn.Linear) or child.bias is not None
 
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from normfuse.accelerate import swap, walk
+from normfuse.accelerate import marks, walk
 from normfuse.accelerate.integrations import hf_layers
-from normfuse.accelerate.probe.probing import noise
+from normfuse.accelerate.probe.running import noise
 from normfuse.runtime.private.calls import UnobservingMode
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -55,7 +55,7 @@ def as_stock(model: nn.Module) -> Iterator[None]:
     """Every module has its true class, which a forward may ask about. `unpad`'s zeros remain."""
     with walk.rolled_back(model, always=True), ExitStack() as hooks:
         for module in model.modules():
-            if swap.handler_of(module) == "hf_layer" and "unpad" in swap.kinds_of(module):
+            if marks.handler_of(module) == "hf_layer" and "unpad" in marks.mark_of(module):
                 zeros = hf_layers.with_zeros
                 hooks.enter_context(
                     module.register_forward_hook(zeros, prepend=True, with_kwargs=True)

@@ -1,78 +1,112 @@
 """Modules with children: their forward runs rewritten, and a `Sequential`'s by the same rules."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.plan import devices, limits
+from normfuse.accelerate import foreign, marks
+from normfuse.accelerate.marks import MARK, Finding
+from normfuse.accelerate.plan.planning import Assumed, Plan, Setting
+from normfuse.accelerate.plan.sites import Site
 from normfuse.accelerate.probe import stock
-from normfuse.accelerate.recognize import norms, roles
-from normfuse.accelerate.rewrite import calls, links, outline
-from normfuse.accelerate.rewrite.deferred import computed
-from normfuse.accelerate.rewrite.engine import Frame
-from normfuse.accelerate.rewrite.outline import Outline, Step
-from normfuse.accelerate.rules import REWRITER, in_place
-from normfuse.accelerate.swap import Finding, Place
+from normfuse.accelerate.recognize import callees
+from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER
+from normfuse.accelerate.rewrite.rehearsal import Rehearsal
+from normfuse.accelerate.rules import expressions, sums
+from normfuse.accelerate.swap import Handler, Place
+from normfuse.runtime.private.modules import is_hooked, is_leaf
 
 _SEQUENTIAL = stock.forward(nn.Sequential)
+_CALL = functools.partial(expressions.call, ())
+_HOOKED = "a child that it needs has a hook, so it is called"
 
 
-def rewritten(module: nn.Module) -> Any:
-    """The rewritten form of the forward that the class has now, or None."""
-    original = swap.original_class(module)
-    if original.forward is _SEQUENTIAL:
+def choose(plan: Plan, original: Any) -> Callable[..., Any] | None:
+    if (forward := plan.fixed("{}.forward", original)) is _SEQUENTIAL:
         return _sequential
-    return REWRITER.function(original, original.forward)
-
-
-def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    x = args[0] if args else kwargs.get("hidden_states")
-    # Norms are fused at any size, so they need their protection at any size.
-    idle = limits.is_small(module, x) or devices.lacks_kernels(x)
-    if idle and in_place.KIND not in module.__dict__[swap.MARK]:
-        return NotImplemented
-    function = rewritten(module)
-    return NotImplemented if function is None else function(module, *args, **kwargs)
+    return REWRITER.function(plan, original, forward)
 
 
 def _sequential(module: Any, input: Any) -> Any:
-    frame = Frame(REWRITER, module)
-    for child in module:
-        input = calls.call(frame, links.STRAIGHT, child, input)
-    return computed(input)
+    mark, children = module.__dict__[MARK], [*module]
+    for left, child in zip(range(len(children))[::-1], children, strict=True):
+        input = _site(left, type(child)).run(mark, module, (), child, input)
+    return input
 
 
-def steps(module: nn.Module) -> Sequence[Step] | str:
-    """The module's sites, or why its forward cannot be rewritten."""
-    original = swap.original_class(module)
-    if original.forward is _SEQUENTIAL and isinstance(module, nn.Sequential):
-        return [Step(calls.call, list(module))]
-    if original.forward is nn.Module.forward or next(module.children(), None) is None:
-        return []
-    body = REWRITER.body(original, original.forward)
-    return body if isinstance(body, str) else list(outline.steps(REWRITER, module, body))
+@functools.lru_cache(maxsize=1024)
+def _site(left: int, kind: type) -> Site:
+    """For a child of this class, with this many after it."""
+    return Site(_CALL, 2, Setting(frozenset(["call"]) if left else NOBODY, operands=[1]))
 
 
-def _known_steps(module: nn.Module) -> Sequence[Step]:
-    found = steps(module)
-    return [] if isinstance(found, str) else found
+def rehearsed(module: nn.Module, place: Place, hooks: bool = True) -> Rehearsal | str:
+    """Or why its forward cannot be rewritten."""
+    if (found := place.rehearsals.get(key := (module, hooks, place.previous))) is not None:
+        return found  # type: ignore[no-any-return]
+
+    def gives_recipe(child: object) -> bool:
+        if (
+            not isinstance(child, nn.Module)
+            or is_leaf(child)
+            or not marks.has_python_forward(child)
+        ):
+            return False
+        inner = rehearsed(child, place._replace(previous=None), hooks)
+        return not isinstance(inner, str) and inner.ends_in_a_recipe
+
+    owner, assumed = (
+        marks.owner_of_forward(type(module)),
+        Assumed(place.dtype, place.on_gpu, hooks, set()),
+    )
+    place.rehearsals[key] = found = Rehearsal(module, assumed, gives_recipe)
+    if owner.forward is _SEQUENTIAL:
+        found.sequence(_CALL, gives_recipe(place.previous))
+    elif owner.forward is not nn.Module.forward and not is_leaf(module):
+        body = REWRITER.body(owner, owner.forward, 0, NOBODY)
+        if isinstance(body, str):
+            place.rehearsals[key] = found = body
+        else:
+            found.function(body, gives_recipe(place.previous))
+    return found
 
 
 def examine(module: nn.Module, place: Place) -> list[Finding]:
-    found = steps(module)
-    if not isinstance(found, str):
-        whole = Outline(module, found, place.previous, _known_steps)
-        return [each for rule in REWRITER.rules if rule.examine for each in rule.examine(whole)]
-    # Only the children can tell what was missed.
-    children = list(module.children())
-    cast = {roles.beneath_wrappers(child) for child in children}
-    kinds = {
-        "residual": len(children) > 1 and any(map(norms.takes_sums, children)),
-        "mlp": "linear" in cast and not cast.isdisjoint(roles.GATES),
-    }
-    return [Finding(kind, False, found) for kind, likely in kinds.items() if likely]
+    if is_leaf(module):
+        return []
+    plan = Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, set()))
+    roles = [callees.callee(plan, plan.let("{}", each), (), ()).role for each in module.children()]
+    if isinstance(bare := rehearsed(module, place, hooks=False), str):
+        # Only the children can tell what was missed.
+        is_mlp = "linear" in roles and not {*roles}.isdisjoint(callees.GATES)
+        return [Finding("mlp", False, bare)] * is_mlp
+    found = marks.summary(each for each in bare.findings if _counts(each, module, roles))
+    if any(map(is_hooked, module.children())) and not isinstance(
+        real := rehearsed(module, place), str
+    ):
+        fused = {each.kind for each in real.findings if each.is_fused}
+        idle = [each for each in found if each.is_fused and each.kind not in fused]
+        return [
+            Finding(each.kind, True, _HOOKED, idle=True) if each in idle else each for each in found
+        ]
+    return found
 
 
-HANDLER = swap.Handler(examine, forward, notes_for_itself=True)
+def _counts(finding: Finding, module: nn.Module, roles: Sequence[str]) -> bool:
+    """A sum with no norm is no loss, and nor is an activation outside an MLP."""
+    if finding.reason == sums.NO_NORM:
+        return "norm" in roles and len(roles) > 1
+    if finding.kind == "mlp" and not finding.fusable:
+        return roles.count("linear") > 1
+    # A gated norm's code looks like a gated MLP's.
+    matrices = (
+        len(foreign.whole_shape(each)) > 1
+        for each in module.parameters()
+        if not nn.parameter.is_lazy(each)
+    )
+    return finding.kind != "mlp" or "linear" in roles or any(matrices)
+
+
+HANDLER = Handler(examine, choose)

@@ -7,31 +7,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import attention, swap
-from normfuse.accelerate.plan import limits, overwritten
+from normfuse.accelerate import attention, marks
+from normfuse.accelerate.marks import Finding
+from normfuse.accelerate.plan import costs, overwritten
+from normfuse.accelerate.plan.devices import is_supported
+from normfuse.accelerate.plan.planning import TOO_SMALL, Plan
 from normfuse.accelerate.probe import stock
-from normfuse.accelerate.swap import Finding, Place, served
+from normfuse.accelerate.swap import Forward, Handler, Place
 
+_FUSED = Finding(
+    "attention", True, "with need_weights, stock is the fastest, except for dropout on the CPU"
+)
 _FORWARD = stock.forward(nn.MultiheadAttention)
 _FUNCTION = stock.function("multi_head_attention_forward")
-
-
-def _is_torchs(module: nn.Module) -> bool:
-    forward = swap.original_class(module).forward
-    return forward is _FORWARD and F.multi_head_attention_forward is _FUNCTION
 
 
 def _examine(module: nn.Module, place: Place) -> list[Finding]:
     if not isinstance(module, nn.MultiheadAttention):
         return []
-    if not _is_torchs(module):
+    if marks.forward_of(module) is not _FORWARD or F.multi_head_attention_forward is not _FUNCTION:
         return [Finding("attention", False, "it has a forward of its own")]
-    note = "with need_weights, stock is the fastest, except for dropout on the CPU"
-    return [Finding("attention", True, note)]
+    return [_FUSED]
+
+
+def _choose(plan: Plan, original: Any) -> Forward | None:
+    own = "{}.forward is {} and {}.multi_head_attention_forward is {}"
+    return _forward if plan.holds(own, original, _FORWARD, F, _FUNCTION) else None
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return _attention(module, *args, **kwargs) if _is_torchs(module) else NotImplemented
+    result = _attention(module, *args, **kwargs)
+    if result is NotImplemented:
+        return _FORWARD(module, *args, **kwargs)  # type: ignore[operator]
+    marks.note(module, _FUSED)
+    return result
 
 
 def _attention(
@@ -46,8 +55,12 @@ def _attention(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> Any:
-    p = swap.dropout_p(module, module.dropout, module.training)
-    if limits.is_small(module, query) or not (served(query) and served(key) and served(value)):
+    p = marks.dropout_p(mark := marks.mark_of(module), module.dropout, module.training)
+    if not (is_supported(query) and is_supported(key) and is_supported(value)):
+        return NotImplemented
+    # In eval, stock has a native path.
+    if not (module.training or mark.any_size) and query.numel() < costs.NATIVE_ATTENTION:
+        marks.note(module, Finding("attention", True, TOO_SMALL, idle=True))
         return NotImplemented
     if not query.ndim == key.ndim == value.ndim:
         return NotImplemented
@@ -73,9 +86,11 @@ def _attention(
     ):
         return NotImplemented
 
-    if any(map(overwritten.is_marked, (query, key, value))):
-        return NotImplemented  # stock's projections may save a transposed copy
-
+    # Stock's projections may save a transposed copy.
+    safe = {
+        id(x): overwritten.safe_to_save(x) for x in {id(x): x for x in (query, key, value)}.values()
+    }
+    query, key, value = (safe[id(x)] for x in (query, key, value))
     q, k, v = map(batch_first, _projections(module, query, key, value))
     extras = []
     if module.bias_k is not None:
@@ -140,4 +155,4 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)
 
 
-HANDLER = swap.Handler(_examine, _forward)
+HANDLER = Handler(_examine, _choose)

@@ -7,22 +7,27 @@ Each layer packs and unpacks for itself, so hooks on layers, returned hidden sta
 checkpointing all see the usual shapes.
 """
 
+import functools
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import swap
+from normfuse.accelerate import marks
 from normfuse.accelerate.attention import Packing
 from normfuse.accelerate.handlers import blocks
 from normfuse.accelerate.integrations import hf_attention, layer_probe
-from normfuse.accelerate.plan import limits
-from normfuse.accelerate.probe import probing
+from normfuse.accelerate.marks import Finding
+from normfuse.accelerate.plan import costs
+from normfuse.accelerate.plan.devices import is_supported
+from normfuse.accelerate.plan.planning import TOO_SMALL, Plan
+from normfuse.accelerate.probe import running
 from normfuse.accelerate.rules.registry import KEYWORD, Request
-from normfuse.accelerate.swap import Finding, Place, served
+from normfuse.accelerate.swap import Forward, Handler, Place
 from normfuse.runtime.private.modules import hooks_of
 
+_ATTENTION, _UNPAD = Finding("attention", True), Finding("unpad", True)
 _ARGUMENTS = ("hidden_states", "attention_mask")
 _POSITIONS = ("position_ids", layer_probe.TABLES)
 
@@ -30,11 +35,11 @@ _POSITIONS = ("position_ids", layer_probe.TABLES)
 def _examine(module: nn.Module, place: Place) -> list[Finding]:
     if not isinstance(place.parent, nn.ModuleList) or hf_attention.uses_registry(module):
         return []
-    names = tuple(inspect.signature(swap.original_class(module).forward).parameters)
+    names = tuple(inspect.signature(marks.forward_of(module)).parameters)
     inside = module.modules() if names[1:3] == _ARGUMENTS else ()
     if not (attentions := [each for each in inside if hf_attention.uses_registry(each)]):
         return []
-    reason = next(filter(None, map(hf_attention.obstacle, attentions)), "")
+    reason = next(filter(None, (hf_attention.obstacle(each, place) for each in attentions)), "")
     findings = blocks.examine(module, place)
     # The probes for these two are left until they are asked for: see `layer_probe.obstacle`.
     if not reason and hf_attention.implementation(attentions[0]) == "eager":
@@ -49,40 +54,42 @@ def _arguments(args: Any, kwargs: Any) -> tuple[Any, Any]:
     return hidden_states, args[1] if len(args) > 1 else kwargs.get("attention_mask")
 
 
-def _run(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    result = blocks.forward(layer, *args, **kwargs)
-    if result is NotImplemented:
-        return swap.original_class(layer).forward(layer, *args, **kwargs)
-    return result
+def _choose(plan: Plan, original: Any) -> Forward | None:
+    forward = blocks.choose(plan, original)
+    if not (plan.wants("unpad") or plan.wants("attention")):
+        return forward
+    return functools.partial(_forward, forward or original.forward)
 
 
-def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    kinds = layer.__dict__[swap.MARK]
+def _forward(run: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    kinds, (x, mask) = marks.mark_of(layer), _arguments(args, kwargs)
     unpads = "unpad" in kinds
-    if not unpads and "attention" not in kinds:
-        return blocks.forward(layer, *args, **kwargs)
-    x, mask = _arguments(args, kwargs)
-    if not unpads and (limits.is_small(layer, x) or not served(x)):
-        return blocks.forward(layer, *args, **kwargs)
+    if not unpads and not (
+        is_supported(x) and (kinds.any_size or x.numel() >= costs.LAYER_PROBE[layer.training])
+    ):
+        marks.note(layer, Finding("attention", True, TOO_SMALL, idle=True))
+        return run(layer, *args, **kwargs)
 
     inside = list(layer.modules())[1:]
-    attentions = [each for each in inside if swap.handler_of(each) == "hf_attention"]
+    attentions = [each for each in inside if marks.handler_of(each) == "hf_attention"]
     attentions = [each for each in attentions if hf_attention.uses_registry(each)]
-    listening = attentions and all(map(swap.kinds_of, attentions))
-    if served(x) and listening and not _looked_into(inside, attentions, kwargs):
-        if unpads and (result := _unpadded(layer, x, mask, args[2:], kwargs)) is not None:
+    listening = attentions and all({"attention", "unpad"} & {*marks.mark_of(m)} for m in attentions)
+    if is_supported(x) and listening and not _looked_into(inside, attentions, kwargs):
+        if unpads and (result := _unpadded(run, layer, x, mask, args[2:], kwargs)) is not None:
             return result
         if "attention" in kinds and hf_attention.implementation(attentions[0]) == "eager":
             if not layer_probe.obstacle(layer, "attention"):
-                swap.note(layer, "attention")
+                marks.note(layer, _ATTENTION)
                 kwargs[KEYWORD] = Request()
-    result = _run(layer, *args, **kwargs)
+    result = run(layer, *args, **kwargs)
     return _zeroed(result, mask) if unpads else result
 
 
-def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) -> Tensor | None:
+def _unpadded(
+    run: Forward, layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any
+) -> Tensor | None:
     """The layer's result from the real tokens alone, if there is padding and nothing needs it."""
-    if probing.is_capturing():  # a graph has fixed shapes, and cannot count the tokens
+    if running.is_capturing():  # a graph has fixed shapes, and cannot count the tokens
         return None
     options = {name: value for name, value in kwargs.items() if name not in _ARGUMENTS}
     others = [*args, *(value for name, value in options.items() if name not in _POSITIONS)]
@@ -102,28 +109,28 @@ def _unpadded(layer: nn.Module, x: Tensor, mask: Any, args: Any, kwargs: Any) ->
     if tables is not None:
         options[layer_probe.TABLES] = layer_probe.packed_tables(packing, tables)
     request = Request(packing, mask, frozenset(options), windowed=not only_padding)
-    result = _run(layer, packing.pack(x), None, *args, **options, **{KEYWORD: request})
+    result = run(layer, packing.pack(x), None, *args, **options, **{KEYWORD: request})
     if request.calls != 1:
         raise RuntimeError(
             f"normfuse: {type(layer).__name__} ran its attention {request.calls} times, "
             "expected once; accelerate it without unpad"
         )
-    swap.note(layer, "unpad", "attention")
+    marks.note(layer, _UNPAD, _ATTENTION)
     return packing.unpack(result)
 
 
 def _are_tables(tables: object, real: Tensor) -> bool:
     """Whether they are rotary tables, with a row for each token."""
     shapes = (real.shape, (1, real.shape[1]))
-    return type(tables) is tuple and all(served(t) and t.shape[:-1] in shapes for t in tables)
+    return type(tables) is tuple and all(is_supported(t) and t.shape[:-1] in shapes for t in tables)
 
 
-def _recorded(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _unfused(run: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stock's work. With unpad, padding is zero all the same."""
-    if "unpad" not in layer.__dict__[swap.MARK]:
-        return NotImplemented
-    result = swap.original_class(layer).forward(layer, *args, **kwargs)
-    return with_zeros(layer, args, kwargs, result)
+    result = run(layer, *args, **kwargs)
+    return (
+        with_zeros(layer, args, kwargs, result) if "unpad" in layer.__dict__[marks.MARK] else result
+    )
 
 
 def with_zeros(layer: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
@@ -172,4 +179,4 @@ def _zeroed(result: Any, mask: object) -> Any:
     return result.masked_fill((~real & (only_padding | windowed))[..., None], 0)
 
 
-HANDLER = swap.Handler(_examine, _forward, _recorded, notes_for_itself=True)
+HANDLER = Handler(_examine, _choose, _unfused)

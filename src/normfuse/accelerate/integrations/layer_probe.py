@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,14 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import swap
+from normfuse.accelerate import foreign, marks, swap
 from normfuse.accelerate.attention import Packing
 from normfuse.accelerate.integrations import hf_attention
-from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate.probe import running, stock
 from normfuse.accelerate.probe.audit import name_of
-from normfuse.accelerate.probe.probing import Declined, distance, noise
-from normfuse.accelerate.probe.spying import SCALARS, writes_outside
-from normfuse.accelerate.rewrite.source import contents
+from normfuse.accelerate.probe.code import named, writes_outside
+from normfuse.accelerate.probe.running import Declined, distance, noise
+from normfuse.accelerate.probe.sandbox import SCALARS
 from normfuse.accelerate.rules import registry
 from normfuse.runtime.private.calls import UnobservingMode
 from normfuse.runtime.private.modules import registered, unhooked_copy
@@ -45,11 +45,11 @@ def obstacle(layer: nn.Module, kind: str) -> str:
     ignored = "layer_idx" if kind == "attention" else None
     key = (kind, *(_description(module, ignored) for module in layer.modules()))
     if (verdict := _verdicts.get(key)) is None:
-        if probing.is_capturing():
+        if running.is_capturing():
             return "a CUDA graph is being captured"
         if len(_verdicts) >= _MOST_VERDICTS:
             _verdicts.clear()
-        verdict = _verdicts[key] = probing.isolated(lambda: _probe(layer, kind))
+        verdict = _verdicts[key] = running.isolated(lambda: _probe(layer, kind))
     return verdict
 
 
@@ -58,7 +58,7 @@ def packed_tables(packing: Packing, tables: Sequence[Tensor]) -> tuple[Tensor, .
 
 
 def _description(module: nn.Module, ignored: str | None) -> Hashable:
-    kind, state = swap.original_class(module), vars(module)
+    kind, state = marks.true_class(module), vars(module)
     settings = [
         item
         for item in state.items()
@@ -72,7 +72,7 @@ def _description(module: nn.Module, ignored: str | None) -> Hashable:
             if type(function) is FunctionType:
                 code.append(function)
                 if _is_foreign(function):
-                    code += [v for _, v in _named(function) if type(v) in _SETTINGS]
+                    code += [v for _, v in named(function) if type(v) in _SETTINGS]
     return kind, *settings, *code
 
 
@@ -88,26 +88,19 @@ def _is_foreign(function: FunctionType) -> bool:
     return library not in _LIBRARIES and function.__name__ != "__init__"
 
 
-def _named(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals and free variables that a function mentions."""
-    code, scope = function.__code__, function.__globals__
-    yield from ((name, scope[name]) for name in code.co_names if name in scope)
-    yield from zip(code.co_freevars, map(contents, function.__closure__ or ()), strict=True)
-
-
 def _refuse_effects(function: FunctionType, seen: set[FunctionType]) -> None:
     if function in seen or not _is_foreign(function):
         return
     seen.add(function)
     if writes_outside(function.__code__, function.__code__.co_freevars):
         raise Declined("it changes a variable outside itself")
-    for name, value in _named(function):
+    for name, value in named(function):
         if isinstance(value, FunctionType):
             _refuse_effects(value, seen)
         elif isinstance(value, ModuleType):
             if value.__name__.partition(".")[0] not in _LIBRARIES:
                 raise Declined(f"it uses {value.__name__}")
-        elif name != registry.NAME and not isinstance(value, (*SCALARS, tuple, type)):
+        elif name != foreign.ATTENTION_REGISTRY and not isinstance(value, (*SCALARS, tuple, type)):
             raise Declined(f"it uses {name}, which a trial run might change")
 
 
@@ -160,7 +153,7 @@ def _skeleton(module: nn.Module) -> nn.Module:
     swap.undo(twin)
     state = vars(twin)
     methods = (
-        each for kind in _own_classes(swap.original_class(twin)) for each in vars(kind).values()
+        each for kind in _own_classes(marks.true_class(twin)) for each in vars(kind).values()
     )
     for function in filter(inspect.isfunction, (*methods, *state.values())):
         _refuse_effects(function, set())
@@ -173,7 +166,7 @@ def _skeleton(module: nn.Module) -> nn.Module:
         dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
         setattr(twin, name, buffer.to("cpu", dtype, copy=True))
     for seed, (name, value) in enumerate(_parameters(module)):
-        shape = getattr(value, "ds_shape", value.shape)
+        shape = foreign.whole_shape(value)
         values = noise(sum(shape) + 1, seed=seed + sum(shape))
         values = values * (shape[-1] ** -0.5 if len(shape) > 1 else 0.5)
         state.pop(name, None)

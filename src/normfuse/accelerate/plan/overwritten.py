@@ -3,26 +3,28 @@
 Stock code often saves a copy by chance, as Llama's norm does by casting to float32.
 """
 
+import functools
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from normfuse.accelerate.swap import served
+from normfuse.accelerate.plan.devices import is_supported
 
-# By storage, so that views count too.
-_marked = weakref.WeakSet[torch.UntypedStorage]()
-
-
-def mark(tensor: Tensor) -> None:
-    _marked.add(tensor.untyped_storage())
+marked: dict[int, object] = {}  # by the id of a live storage, so that views count too
 
 
-def is_marked(tensor: Tensor) -> bool:
-    if not torch.is_grad_enabled() or not _marked:
-        return False
-    return served(tensor) and tensor.untyped_storage() in _marked
+def mark(value: Any) -> Any:
+    if torch.is_grad_enabled() and is_supported(value):
+        key = id(storage := value.untyped_storage())
+        marked[key] = weakref.ref(storage, functools.partial(marked.pop, key))
+    return value
 
 
 def safe_to_save(tensor: Tensor) -> Tensor:
-    return tensor.clone() if torch.is_grad_enabled() and is_marked(tensor) else tensor
+    """A tensor from inference mode cannot be saved either."""
+    if not torch.is_grad_enabled():
+        return tensor
+    unsafe = tensor.is_inference() or (marked and id(tensor.untyped_storage()) in marked)
+    return tensor.clone() if unsafe else tensor

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from normfuse.accelerate.probe.probing import Declined
+from normfuse.accelerate.probe.running import Declined
 
 CASTS = frozenset(
     "to type type_as float half bfloat16 double tensor result_type "
@@ -18,6 +18,10 @@ CASTS = frozenset(
 ARITHMETIC = CASTS | frozenset(
     "add sub mul div neg pow square sqrt rsqrt reciprocal multiply divide subtract true_divide "
     "clone ones_like zeros_like".split()
+)
+AUTOCAST_QUERIES = frozenset(
+    "is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype get_autocast_gpu_dtype "
+    "get_autocast_cpu_dtype".split()
 )
 RESHAPES = frozenset("view reshape view_as reshape_as flatten unflatten contiguous".split())
 
@@ -46,6 +50,12 @@ class Audit(TorchFunctionMode):
         super().__init__()
         self.allowed, self.names, self.numbers = allowed, set[str](), set[float]()
         self.paused, self._is_fixed = False, is_fixed
+        self.operators = 0  # that did arithmetic, in the last run
+
+    def __enter__(self) -> "Audit":
+        self.operators = 0
+        super().__enter__()
+        return self
 
     def leading_index(self, x: Tensor, index: Any) -> Any:
         """The part of an index that may take nothing away."""
@@ -64,6 +74,7 @@ class Audit(TorchFunctionMode):
         if name not in RESHAPES:
             refuse_lengths(*args, *kwargs.values())
         self.names.add(name)
+        self.operators += name not in CASTS
         self.numbers.update(v for v in (*args, *kwargs.values()) if type(v) is float)
         result = func(*args, **kwargs)
         if name in ("shape", "size", "numel"):

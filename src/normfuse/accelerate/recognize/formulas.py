@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.accelerate.probe import probing
-from normfuse.accelerate.probe.audit import ARITHMETIC, RESHAPES, Audit
-from normfuse.accelerate.probe.probing import Declined, distance, noise
-from normfuse.accelerate.probe.spying import Spy
+from normfuse.accelerate.probe import running
+from normfuse.accelerate.probe.audit import ARITHMETIC, AUTOCAST_QUERIES, RESHAPES, Audit
+from normfuse.accelerate.probe.running import Declined, distance, noise
+from normfuse.accelerate.probe.sandbox import Sandbox
 from normfuse.functional import channel_layer_norm, gated_rms_norm, layer_norm, rms_norm
 from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.declaration import KERNEL_DTYPES
@@ -22,6 +22,7 @@ from normfuse.runtime import route, strides
 
 _ALLOWED = (
     ARITHMETIC
+    | AUTOCAST_QUERIES
     | RESHAPES
     | frozenset("mean sum var var_mean std norm linalg_norm linalg_vector_norm".split())
     | frozenset("layer_norm rms_norm unsqueeze expand_as getitem".split())
@@ -60,47 +61,49 @@ class Formula(NamedTuple):
     layout: str = "unknown"
     ours: bool = False  # whether the module calls normfuse's function itself
     save_output: bool = False  # as it passes that function
+    operators: int = 1  # of torch's, that it runs
 
-    def gated(self, x: Tensor, gate: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
+    def gated(self, x: Tensor, gate: Tensor, weight: Tensor | None) -> Tensor:
         first, rounds = self.gate == "silu_first", self.rounding == "normalized"
         function = "silu" if first else self.gate
         options = (self.group_size, self.eps, first, function, self.offset, rounds, self.out_dtype)
-        y: Tensor = route.run(
-            gated_rms_norm, GatedNorm, options, (x, gate, attributes.get(self.weight))
-        )
+        y: Tensor = route.run(gated_rms_norm, GatedNorm, options, (x, gate, weight))
         return y
 
-    def over_channels(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
+    def over_channels(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         """For a formula that rounds once."""
-        operands = (x, attributes.get(self.weight), attributes.get(self.bias))
         options = (1, self.center, self.eps, self.offset, False, self.out_dtype)
-        y: Tensor = route.run(channel_layer_norm, ChannelNorm, options, operands)
+        y: Tensor = route.run(channel_layer_norm, ChannelNorm, options, (x, weight, bias))
         return y
 
-    def __call__(self, x: Tensor, attributes: Mapping[Any, Any]) -> Tensor:
-        center, eps, weight, bias, offset, rounding, out_dtype = self[:7]
-        gain: Any = attributes.get(weight)
-        shift, width = attributes.get(bias), x.shape[-1]
-        staged = not isinstance(rounding, str)
-        if offset and gain is not None and (staged or rounding == "weight"):
-            gain, offset = gain + offset, 0.0
+    def over_rows(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        center, eps, _, _, offset, rounding, out_dtype = self[:7]
+        width, staged = x.shape[-1], not isinstance(rounding, str)
+        if offset and weight is not None and (staged or rounding == "weight"):
+            weight, offset = weight + offset, 0.0
         if not isinstance(rounding, str):
-            norm = layer_norm if center else rms_norm
-            y: Tensor = norm(x, width, eps=eps, out_dtype=rounding) * gain
-            return (y if shift is None else y + shift).to(out_dtype)
+            y = (layer_norm if center else rms_norm)(x, width, eps=eps, out_dtype=rounding)
+            y = y if weight is None else y * weight
+            return (y if bias is None else y + bias).to(out_dtype)
         rounds = rounding == "normalized"
         if center:
             return layer_norm(
-                x, width, gain, shift, eps,
+                x, width, weight, bias, eps,
                 weight_offset=offset, round_before_weight=rounds, out_dtype=out_dtype,
             )  # fmt: skip
         return rms_norm(
-            x, width, gain, eps,
+            x, width, weight, eps,
             weight_offset=offset, round_before_weight=rounds, out_dtype=out_dtype,
         )  # fmt: skip
 
+    def in_order_of(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Elementwise code keeps the order of its input's strides, and a caller may view that."""
+        order = [*sorted(range(x.ndim - 1), key=lambda dim: -x.stride(dim)), x.ndim - 1]
+        y = self.over_rows(x.permute(order), weight, bias)
+        return y.permute([*map(order.index, range(x.ndim))])
 
-def probe(spy: Spy, call: Call) -> Formula:
+
+def probe(sandbox: Sandbox, call: Call) -> Formula:
     """The formula that gives the module's outputs and gradients on random parameters."""
     parameters: dict[str, Tensor] = {}
     allowed = _ALLOWED | (_PERMUTES if call.axis == 1 else _GATES if call.gate else frozenset())
@@ -116,21 +119,24 @@ def probe(spy: Spy, call: Call) -> Formula:
         f: _unaudited(f, audit, delegated) for f in (layer_norm, rms_norm)
     }
     replacements[strides.as_elementwise] = lambda y, x: y  # as it is for a contiguous input
-    forward = spy.method(audit, substitute, replacements)
+    forward = sandbox.method(audit, substitute, replacements)
     autocast = functools.partial(
         torch.autocast, call.device.type, call.autocast, call.autocast is not None
     )
 
     def ours(formula: Formula, x: Tensor) -> Tensor:
         with autocast():
-            return formula.gated(x, gates[0], parameters) if gates else formula(x, parameters)
+            weight, bias = (parameters.get(name or "") for name in (formula.weight, formula.bias))
+            return (
+                formula.gated(x, gates[0], weight) if gates else formula.over_rows(x, weight, bias)
+            )
 
     def run(x: Tensor) -> Tensor:
         """The argument and the result have the width last."""
         x = x.movedim(-1, call.axis).contiguous()
         while True:
             try:
-                with probing.unchanged(x, *gates), autocast(), audit:
+                with running.unchanged(x, *gates), autocast(), audit:
                     y = forward(x, *gates)
                 break
             except _Unprepared as missing:
@@ -160,7 +166,7 @@ def probe(spy: Spy, call: Call) -> Formula:
         candidates = _candidates(call, parameters, epsilons, samples[0][1].dtype)
         if gates:
             candidates = _with_gates(
-                candidates, call, [getattr(spy.module, p, None) for p in spy.paths]
+                candidates, call, [getattr(sandbox.module, p, None) for p in sandbox.paths]
             )
         for formula in candidates:
             if all(_same(ours(formula, x), y, coarsest) for x, y in samples):
@@ -172,10 +178,11 @@ def probe(spy: Spy, call: Call) -> Formula:
     leaves = [tensor.requires_grad_() for tensor in (x, *operands)]
     incoming = y + 1 + noise(*y.shape, seed=1).to(y)  # along y, so that the statistics matter
     results = ours(formula, x), run(x)
-    pairs = zip(*(probing.gradients(out, leaves, incoming) for out in results), strict=True)
+    pairs = zip(*(running.gradients(out, leaves, incoming) for out in results), strict=True)
     if not _same(*results, coarsest) or any(distance(*p) > 1e-4 + 8 * coarsest for p in pairs):
         raise Declined("its gradients differ from the norm's")
     formula = formula._replace(ours=bool(delegated), save_output=any(delegated.values()))
+    formula = formula._replace(operators=audit.operators + 1)  # one for its Python
     if "layer_norm" in audit.names and y.is_contiguous():
         return formula._replace(layout="dense")
     return formula if audit.names & (RESHAPES | _PERMUTES) else formula._replace(layout="input")

@@ -1,82 +1,77 @@
 """torch's GroupNorm, known by its forward."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from normfuse import modules
-from normfuse.accelerate import swap
-from normfuse.accelerate.plan import devices, overwritten
-from normfuse.accelerate.probe import probing, stock
-from normfuse.accelerate.recognize import norms
-from normfuse.accelerate.swap import Finding, Place
-from normfuse.functional import group_norm
-from normfuse.runtime.private.modules import attribute
+from normfuse.accelerate.marks import Finding
+from normfuse.accelerate.plan.costs import Work
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Dense, Plan
+from normfuse.accelerate.probe import running, stock
+from normfuse.accelerate.recognize import children
+from normfuse.accelerate.recognize.children import Child
+from normfuse.ops.group import GroupNorm
 
 KIND = "group_norm"
-_FORWARD, _FUNCTION = stock.forward(nn.GroupNorm), stock.function("group_norm")
+FORWARD, FUNCTION = stock.forward(nn.GroupNorm), stock.function("group_norm")
 # By device and rank. What torch does on a GPU depends on its release, so it is asked.
 _layouts: dict[tuple[torch.device, int], bool] = {}
 
 
-def is_torchs(module: object) -> bool:
-    if not isinstance(module, nn.GroupNorm):
-        return False
-    return swap.original_class(module).forward is _FORWARD and F.group_norm is _FUNCTION
+class Groups(NamedTuple):
+    count: int
+    eps: float
+    weight: Value | None
+    bias: Value | None
+    keeps_layout: bool  # whether stock would give channels-last input such a result
+    mark: Value | None
+
+    def run(self, plan: Plan, x: Dense, activation: str | None) -> Value | None:
+        """None where it does not pay."""
+        work = Work(3, 0.3, saves=True) if activation else Work(2, 0.15)
+        if not plan.pays(KIND, x, work):
+            plan.note_on(self.mark, plan.findings[-1])
+            return None
+        plan.note_on(self.mark, Finding(KIND, True))
+        input = plan.saved(x)
+        input = input if self.keeps_layout else plan.expression("{}.contiguous()", input)
+        kernel = plan.kernel(GroupNorm, (self.count, self.eps, activation), None)
+        return plan.run(kernel, input, self.weight, self.bias)
 
 
-def takes(module: Any, x: Any) -> bool:
-    """Whether the kernel gives stock's result for this input. If not, stock runs, or raises."""
-    if not (is_torchs(module) and swap.served(x) and x.ndim > 2 and x.numel() > x.shape[0]):
-        return False
-    groups, channels = module.num_groups, x.shape[1]
-    if type(groups) is not int or groups < 1 or channels % groups:
-        return False
-    if _keeps_layout(x) is None:
-        return False
-    weight, bias = attribute(module, "weight"), attribute(module, "bias")
-    return norms.parameters_fit(weight, bias, channels, x.device)
+def groups(plan: Plan, child: Child, x: Dense) -> Groups | None:
+    """If the kernel gives stock's result for this input. If not, stock runs, or raises."""
+    if child.forward is not FORWARD or not plan.holds("{}.group_norm is {}", F, FUNCTION):
+        return None
+    count, eps = (
+        children.setting(plan, children.attribute(plan, child, n)) for n in ("num_groups", "eps")
+    )
+    if type(count) is not int or count < 1 or type(eps) is not float or eps < 0 or x.ndim < 3:
+        return None
+    if not plan.holds("{0}[1] % {1} == 0 and {0}.numel() > {0}[0]", x.shape, count):
+        return None
+    weight, bias = (children.optional(plan, child, name) for name in ("weight", "bias"))
+    if not all(plan.column(each, x, 1) for each in (weight, bias) if each):
+        return None
+    keeps: bool | None = x.ndim in (4, 5)  # torch has no other channels-last format
+    if keeps and plan.on_gpu(x) and not plan.is_contiguous(x):
+        keeps = plan.fixed("{}({}, {})", _keeps_layout, x.device, x.ndim)
+    return (
+        None
+        if keeps is None
+        else Groups(count, eps, weight, bias, keeps, children.mark(plan, child))
+    )
 
 
-def run(module: Any, x: Tensor, activation: str | None) -> Tensor:
-    x = x if _keeps_layout(x) else x.contiguous()
-    weight, bias = attribute(module, "weight"), attribute(module, "bias")
-    x = overwritten.safe_to_save(x)
-    return group_norm(x, module.num_groups, weight, bias, module.eps, activation=activation)
+def _keeps_layout(device: torch.device, ndim: int) -> bool | None:
+    def probe() -> bool:
+        x = running.noise(*[2] * ndim).to(device).movedim(-1, 1)
+        return not F.group_norm(x, 1).is_contiguous()
 
-
-def _keeps_layout(x: Tensor) -> bool | None:
-    """Whether stock would give channels-last input such a result. None if that is unknown."""
-    if x.ndim not in (4, 5):  # torch has no other channels-last format
-        return False
-    if x.is_contiguous() or not devices.on_gpu(x):
-        return True
-    key = x.device, x.ndim
-    if key not in _layouts and not probing.is_capturing():
-        if type(found := probing.isolated(lambda: _probe_layout(*key))) is bool:
-            _layouts[key] = found
-    return _layouts.get(key)
-
-
-def _probe_layout(device: torch.device, ndim: int) -> bool:
-    x = probing.noise(*[2] * ndim).to(device).movedim(-1, 1)
-    return not F.group_norm(x, 1).is_contiguous()
-
-
-def _examine(module: nn.Module, place: Place) -> list[Finding]:
-    if not isinstance(module, nn.GroupNorm):
-        return []
-    if swap.original_class(module).forward is modules.GroupNorm.forward:
-        return [Finding(KIND, False, norms.ALREADY)]
-    return [
-        Finding(KIND, is_torchs(module), "" if is_torchs(module) else "its code is not torch's")
-    ]
-
-
-def _forward(module: nn.Module, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if args or kwargs or not takes(module, x) else run(module, x, None)
-
-
-HANDLER = swap.Handler(_examine, _forward)
+    if (device, ndim) not in _layouts and not running.is_capturing():
+        if type(found := running.isolated(probe)) is bool:
+            _layouts[device, ndim] = found
+    return _layouts.get((device, ndim))

@@ -3,7 +3,6 @@
 A helper takes tensors to turn, and two tables. It returns one tensor for each that it turned.
 """
 
-import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import SimpleNamespace
@@ -12,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.probe import probing
-from normfuse.accelerate.probe.audit import CASTS, RESHAPES, Audit
-from normfuse.accelerate.probe.probing import Declined, distance, noise
-from normfuse.accelerate.probe.spying import Memo, Spy, refuse_tensors
-from normfuse.accelerate.recognize import roles
+from normfuse.accelerate import foreign
+from normfuse.accelerate.probe import running
+from normfuse.accelerate.probe.audit import AUTOCAST_QUERIES, CASTS, RESHAPES, Audit
+from normfuse.accelerate.probe.memo import Memo, Verdict
+from normfuse.accelerate.probe.running import Declined, distance, noise
+from normfuse.accelerate.probe.sandbox import Sandbox, refuse_tensors
 from normfuse.functional import rotary
 from normfuse.ops.declaration import KERNEL_DTYPES
-from normfuse.runtime.private.modules import is_leaf
 
 _ALLOWED = (
     (CASTS - {"tensor", "numel"})
+    | AUTOCAST_QUERIES
     | RESHAPES
     | frozenset("add sub mul neg getitem unsqueeze cat concat stack".split())
     | frozenset("chunk split unbind repeat_interleave".split())
@@ -40,32 +39,27 @@ _COLUMNS: dict[str, Callable[[Tensor], Tensor]] = {
     "half, in pairs": lambda t: _COLUMNS["in pairs"](t[..., : t.shape[-1] // 2]),
 }
 _NO_MODULE = nn.Module()
-# Hugging Face's `kernels` makes a helper a module. By this variable, it passes each call on to the
-# calling layer's own copy, which may have been given a kernel.
-_ROUTES = "_ACTIVE_KERNEL_FUNCS"
 
 
-class Operand(NamedTuple):
+class Layout(NamedTuple):
     """All about a tensor that a helper could tell, other than the lengths of its dimensions."""
 
     dtype: torch.dtype
-    lengths: tuple[
-        int, ...
-    ]  # of the leading dimensions: equal numbers for equal sizes, or -1 for 1
+    lengths: tuple[int, ...]  # of the leading dimensions: equal numbers for equal sizes, -1 for 1
     width: int
     order: tuple[int, ...]  # of the dimensions, outermost first
 
 
-class Call(NamedTuple):
-    operands: tuple[Operand, ...]
-    # The arguments and the keywords. A tensor is its `Place`.
+class Arguments(NamedTuple):
+    operands: tuple[Layout, ...]
+    # The arguments and the keywords. A tensor is its `Slot`.
     args: tuple[Hashable, ...]
     kwargs: tuple[tuple[str, Hashable], ...]
     device: torch.device
     autocast: torch.dtype | None
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
@@ -81,8 +75,11 @@ class Rotation(NamedTuple):
     results: tuple[tuple[int, torch.dtype, bool], ...] = ()
     single: bool = False  # whether the result is a tensor, and not a tuple
 
-    def tables(self, tensors: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        cos, sin = (_COLUMNS[self.columns](tensors[place]) for place in (self.cos, self.sin))
+    def tables_in(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return self.tables(tensors[self.cos], tensors[self.sin])
+
+    def tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = map(_COLUMNS[self.columns], (cos, sin))
         for dim in self.dims:
             cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
         return cos, -sin if self.negated else sin
@@ -101,40 +98,14 @@ def order_of(x: Tensor) -> tuple[int, ...]:
     return tuple(sorted(dims, key=x.stride().__getitem__, reverse=True))
 
 
-def is_plain(helper: object) -> bool:
-    """Whether calling it runs a function, or its class's forward, and nothing else."""
-    if not isinstance(helper, nn.Module):
-        return inspect.isfunction(helper)
-    routes = getattr(type(helper).forward, "__globals__", {}).get(_ROUTES)
-    own, *_ = ((routes and routes.get()) or {}).get(id(helper), [helper])
-    return type(own) is type(helper) and all(
-        is_leaf(m) and roles.is_plain(m) for m in (helper, own)
-    )
-
-
-def recognised(helper: Any, call: Call) -> Rotation | str:
-    """The rotation that a function or a leaf module computes, or why there is none."""
-    if isinstance(helper, nn.Module):
-        return _rotations.get(helper, swap.original_class(helper).forward, call, _probe)[0]
-    return _rotations.get(_NO_MODULE, helper, call, _probe)[0]
-
-
-def operands_of(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> tuple[Operand, ...]:
-    sizes = {1: -1}
-    return tuple(
-        Operand(
-            dtype,
-            tuple([sizes.setdefault(size, len(sizes) - 1) for size in x.shape[:-1]]),
-            x.shape[-1],
-            order_of(x),
-        )
-        for x, dtype in zip(tensors, dtypes, strict=True)
-    )
+def verdict(module: nn.Module | None, function: Any, call: Arguments) -> Verdict:
+    """The rotation that a function or a leaf module's forward computes, or why there is none."""
+    return _rotations.get(_NO_MODULE if module is None else module, function, call, _probe)
 
 
 def filled(value: Any, tensors: Sequence[Any]) -> Any:
-    """Arguments, with a tensor in each `Place`."""
-    if type(value) is Place:
+    """Arguments, with a tensor in each `Slot`."""
+    if type(value) is Slot:
         return tensors[value.index]
     return tuple([filled(each, tensors) for each in value]) if type(value) is tuple else value
 
@@ -160,19 +131,19 @@ class _ColumnsOnly(Audit):
         return result
 
 
-def _probe(spy: Spy, call: Call) -> Rotation:
+def _probe(sandbox: Sandbox, call: Arguments) -> Rotation:
     """The rotation that gives the helper's results and gradients, at two sets of lengths."""
     widest = max(operand.width for operand in call.operands)
     if max(n for each in call.operands for n in (0, *each.lengths)) >= len(_SIZES):
         raise Declined("its tensors have unrelated shapes")
     audit = _ColumnsOnly(_ALLOWED, lambda x, dim: dim == x.ndim - 1 and x.shape[dim] <= widest)
-    make = spy.copy if spy.module is _NO_MODULE else spy.method
-    helper = make(audit, refuse_tensors, {_ROUTES: SimpleNamespace(get=lambda: None)})
+    make = sandbox.copy if sandbox.module is _NO_MODULE else sandbox.method
+    helper = make(audit, refuse_tensors, {foreign.KERNEL_ROUTES: SimpleNamespace(get=lambda: None)})
 
     def run(tensors: list[Tensor], autocast: torch.dtype | None) -> Any:
         args, kwargs = filled((call.args, call.kwargs), tensors)
         with (
-            probing.unchanged(*tensors),
+            running.unchanged(*tensors),
             torch.autocast(call.device.type, autocast, bool(autocast)),
         ):
             with audit:
@@ -198,8 +169,8 @@ def _probe(spy: Spy, call: Call) -> Rotation:
         raise Declined("it depends on the dtypes or the lengths")
     forms = []
     for place, x, y in zip(places, inputs, results, strict=True):
-        ours, dy = rotation.turned(x, *rotation.tables(tensors), y.dtype), noise(*y.shape).to(y)
-        pair = [probing.gradients(each, [x], dy)[0] for each in (ours, y)]
+        ours, dy = rotation.turned(x, *rotation.tables_in(tensors), y.dtype), noise(*y.shape).to(y)
+        pair = [running.gradients(each, [x], dy)[0] for each in (ours, y)]
         if distance(*pair) > _tolerance(*tensors, y):
             raise Declined("its gradients differ from the rotation's")
         if order_of(y) != order_of(ours) and not y.is_contiguous():
@@ -208,7 +179,7 @@ def _probe(spy: Spy, call: Call) -> Rotation:
     return rotation._replace(results=tuple(forms), single=single)
 
 
-def _sample(operand: Operand, run: int, seed: int, device: torch.device) -> Tensor:
+def _sample(operand: Layout, run: int, seed: int, device: torch.device) -> Tensor:
     shape = [*(1 if n < 0 else _SIZES[n][run] for n in operand.lengths), operand.width]
     order = [*(dim for dim in range(len(shape)) if dim not in operand.order), *operand.order]
     x = torch.empty_permuted(shape, order, dtype=operand.dtype, device=device)
@@ -237,7 +208,7 @@ def _agrees(
     rotation: Rotation, places: list[int], tensors: list[Tensor], results: Sequence[Tensor]
 ) -> bool:
     try:
-        cos, sin = rotation.tables(tensors)
+        cos, sin = rotation.tables_in(tensors)
         return all(
             distance(rotation.turned(tensors[place], cos, sin, y.dtype), y)
             <= _tolerance(*tensors, y)

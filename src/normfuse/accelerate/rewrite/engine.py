@@ -1,81 +1,46 @@
-"""Applies rules to a function, and keeps the result for as long as the function stays the same."""
+"""Turns the expressions that rules match into sites, and keeps the rewritten function."""
 
 import ast
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.plan import limits
-from normfuse.accelerate.rewrite import flow, links, source
-from normfuse.accelerate.rewrite.deferred import Deferred, resolved
-from normfuse.accelerate.rewrite.links import Effect
+from normfuse.accelerate import marks
+from normfuse.accelerate.plan import sites
+from normfuse.accelerate.plan.planning import Plan, Setting
+from normfuse.accelerate.probe.sandbox import ABSENT
+from normfuse.accelerate.recognize import children
+from normfuse.accelerate.rewrite import flow, settings, source
+from normfuse.accelerate.rewrite.links import Links, Match, Path
 from normfuse.accelerate.rewrite.source import NotRewritable
-from normfuse.runtime.private.calls import recorded
 
-_FRAME = "_normfuse_frame"
+# Takes a node and the function that it is in.
+Matcher = Callable[[ast.expr, "Body"], Match | None]
+NOBODY = frozenset[str]()
+
+_MARK, _WAITING = "_normfuse_mark", "_normfuse_waiting"
 # With these a function could see the variables that rewriting adds.
 _INTROSPECTION = {"locals", "vars", "dir", "eval", "exec"}
 _FRAME_ACCESS = {"_getframe", "currentframe", "f_locals"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Site(NamedTuple):
-    """What replaces an expression: `function(frame, defer, *arguments, **keywords)`.
-
-    `defer` is how far a deferred result may travel to the next site, as links.py has it, or 0.
-    """
-
-    function: Callable[..., Any]
-    arguments: Sequence[ast.expr]  # in the order in which the expression evaluated them
-    keywords: Sequence[ast.keyword] = ()
-    operands: Sequence[ast.expr] = ()  # the arguments that may be given a deferred result
-    callees: Sequence[ast.expr] = ()  # what the site is about, for the report
-    effect: Effect = Effect.UNKNOWN  # of a call; an operator is taken to have none
-    shares: bool = False  # whether its deferred result can go to a site and be used again
-
-
-class Rule(NamedTuple):
-    kinds: tuple[str, ...]  # a module needs one of them for `on_call` to run
-    # Takes a node and its Body, and gives a Site or None.
-    match: Callable[[ast.expr, "Body"], Site | None] | None = None
-    # Takes the Frame, the live callee and its operand. Gives None to leave the call alone.
-    on_call: Callable[["Frame", Any, Any], Any] | None = None
-    # Takes a module's Outline, and gives its findings.
-    examine: Callable[[Any], list[swap.Finding]] | None = None
-    # Takes the Frame and the two factors of a product. Gives None to leave it alone.
-    on_product: Callable[["Frame", Any, Any], Any] | None = None
-
-
-class Frame:
-    """One run of a rewritten function."""
-
-    __slots__ = ("ahead", "fewest", "halves", "kinds", "module", "rewriter", "waiting")
-
-    def __init__(self, rewriter: "Rewriter", module: nn.Module) -> None:
-        self.rewriter, self.module = rewriter, module
-        # A rewritten method may have been handed to a transform or a compiler.
-        self.kinds = () if is_compiling() or recorded() else swap.kinds_of(module)
-        self.fewest = limits.fewest(module)
-        self.ahead: Any = None  # a result that one site has worked out for the next
-        self.halves: Any = None  # a tensor and its two halves, for which a product is the only use
-        # The results that a call must be announced to. Weak, since they may hold the frame.
-        self.waiting: list[weakref.ref[Deferred]] = []
-
-
 class Body:
-    """A function's tree, with the sites that the rules have found in it."""
+    """A function's tree, with what the rules have matched in it."""
 
     def __init__(
-        self, owner: type, function: FunctionType, rules: Sequence[Rule], place: int
+        self,
+        owner: type,
+        function: FunctionType,
+        matchers: Sequence[Matcher],
+        place: int,
+        takers: frozenset[str],
     ) -> None:
-        """`place` is that of the module among the function's parameters."""
+        """`place` is the module's among the parameters. The result may go undone to `takers`."""
         self.owner, self.function = owner, function
         self.definition = source.definition(function)
         self.tree = self.definition.tree
@@ -90,34 +55,79 @@ class Body:
         self.self = parameters[0].arg
         self.locals = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
         self.flow = flow.Flow(self.tree, function.__code__.co_cellvars)
-        self.constants: dict[str, object] = {}
-        self.nodes = [
-            node
-            for statement in self.tree.body
-            if not isinstance(statement, flow.SCOPES)
-            for node in flow.in_order(statement)
-        ]
+        nodes = (node for statement in self.tree.body for node in flow.in_order(statement))
+        self.nodes = [node for node in nodes if not isinstance(node, flow.SCOPES)]
         self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
-        self.sites: dict[ast.AST, Site] = {}
+        self._returned = {
+            node.value: takers
+            for node in self.nodes
+            if isinstance(node, ast.Return) and node not in self.flow.guarded
+        }
+        self.matches: dict[ast.AST, Match] = {}
         for node in self.nodes:
-            if isinstance(node, ast.expr):
-                found = (rule.match(node, self) for rule in rules if rule.match)
-                if site := next(filter(None, found), None):
-                    self.sites[node] = site
-        self.links = links.Links(self.sites, self.flow)
+            found = (match(node, self) for match in matchers) if isinstance(node, ast.expr) else ()
+            if first := next(filter(None, found), None):
+                self.matches[node] = first
+        self.dropped: dict[ast.AST, Match] = {}
+        while True:
+            self.links = Links(self.matches, self.flow, self.self)
+            if not (idle := [node for node in self.matches if not self._is_needed(node)]):
+                break
+            self.dropped |= {node: self.matches.pop(node) for node in idle}
 
-    def constant(self, value: object) -> ast.Name:
-        """An expression for an object of normfuse's."""
-        self.constants[name := f"_normfuse_{len(self.constants)}"] = value
-        return ast.Name(name, ast.Load())
+    def _is_needed(self, node: ast.AST) -> bool:
+        match, gives = self.matches[node], bool(self.takers(node))
+        takes = any(each in self.links.givers for each in match.operands)
+        return {"any": gives or takes, "both": gives and takes, "taker": gives}.get(
+            match.needs, True
+        )
+
+    def takers(self, node: ast.AST) -> frozenset[str]:
+        outside = self._returned.get(node, NOBODY) if self.matches[node].gives else NOBODY  # type: ignore[call-overload]
+        return (
+            frozenset(self.matches[each].sort for each in self.links.takers.get(node, ())) | outside
+        )
+
+    def setting(self, node: ast.AST) -> Setting:
+        places = list(enumerate((match := self.matches[node]).arguments))
+        operands = [n for n, each in places if each in match.operands and each in self.links.givers]
+        shared = [n for n, each in places if each in self.links.shared]
+        paths = self.links.leaks.get(node)
+        leaks = functools.partial(self._may_leak, paths) if paths else None
+        return Setting(self.takers(node), node in self.links.waits, operands, shared, leaks)
+
+    def _may_leak(self, paths: Sequence[Path], plan: Plan) -> bool:
+        stores = any(
+            isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store) for n in self.nodes
+        )
+        return stores and any(paths) or any(self.may_take(path, plan) for path in paths)
+
+    def may_take(self, path: Path, plan: Plan) -> bool:
+        """Whether the module's settings leave these branches open."""
+
+        def read(name: str) -> object:
+            own = children.child(plan, plan.module, self.owner)
+            if own is None or (plan.assumed and name == "training"):
+                return ABSENT
+            value = children.attribute(plan, own, name)
+            if (found := children.setting(plan, value)) is not ABSENT:
+                return found
+            return settings.SOMETHING if isinstance(plan.peek(value), nn.Module) else ABSENT
+
+        return all(settings.truth(test, self.self, read) is not (not way) for test, way in path)
 
 
 class _Editor(ast.NodeTransformer):
-    def __init__(self, body: Body, defers_result: bool) -> None:
-        self.body, self.reach = body, dict(body.links.reach)
-        for node in body.nodes if defers_result else ():
-            if isinstance(node, ast.Return) and node.value and node not in body.flow.guarded:
-                self.reach[node.value] = links.STRAIGHT
+    def __init__(self, body: Body) -> None:
+        self.body, self.constants = body, dict[str, object]()
+        self._site = f"{_MARK}, {body.self}, {_WAITING}"
+
+    def edited(self) -> FunctionType:
+        tree, state = self.visit(self.body.tree), f"{self.body.self}.__dict__"
+        mark = f"{state}[{marks.MARK!r}] if {marks.MARK!r} in {state} else {self._name(marks.UNMARKED)}"
+        start = f"{_MARK}, {_WAITING} = {mark}, {'{}' if self.body.links.waits else '()'}"
+        tree.body.insert(0, _parsed(start, tree))
+        return source.compiled(self.body.function, self.body.definition, self.constants)
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.stmt) and node is not self.body.tree:
@@ -126,91 +136,112 @@ class _Editor(ast.NodeTransformer):
                 for table in (self.body.links.before, self.body.links.after)
             )
             return [*before, self.generic_visit(node), *after]
-        site = self.body.sites.get(node)
-        if site is None:
+        if (match := self.body.matches.get(node)) is None:
             return self.generic_visit(node)
-        frame = ast.Name(_FRAME, ast.Load())
-        defer = ast.Constant(self.reach.get(node, links.NOWHERE))
-        arguments: list[Any] = [
-            self.generic_visit(a) if a is node else self.visit(a) for a in site.arguments
+        site = sites.Site(match.decide, len(match.arguments), self.body.setting(node))
+        call: Any = _parsed(f"{self._name(site)}.run({self._site})", node).value
+        call.args += [
+            self.generic_visit(a) if a is node else self.visit(a) for a in match.arguments
         ]
-        keywords = [self.visit(each) for each in site.keywords]
-        call = ast.Call(self.body.constant(site.function), [frame, defer, *arguments], keywords)
-        return ast.copy_location(call, node)
+        if match.is_callee and isinstance(node, ast.Call):
+            arguments, keywords = ([*map(self.visit, each)] for each in (node.args, node.keywords))
+            call = ast.copy_location(ast.Call(call, arguments, keywords), node)
+        return call
 
-    def _resolving(self, name: str, at: ast.stmt) -> ast.stmt:
+    def _resolving(self, name: str, at: ast.stmt) -> Any:
         """Gives a variable its real value. Another path may have left it unbound."""
-        unbound, resolve = (self.body.constant(each).id for each in (NameError, resolved))
-        text = f"try: {name}\nexcept {unbound}: pass\nelse: {name} = {resolve}({name})"
-        statement = ast.parse(text).body[0]
-        for node in ast.walk(statement):
-            ast.copy_location(node, at)
-        return statement
+        unbound, kind, lazy, resolved = map(
+            self._name, (NameError, type, sites.Lazy, sites.resolved)
+        )
+        given = f"if {kind}({name}) is {lazy}: {name} = {resolved}({self._site}, {name})"
+        return _parsed(f"try: {name}\nexcept {unbound}: pass\nelse:\n {given}", at)
+
+    def _name(self, value: object) -> str:
+        """A free variable, so that nothing is added to the model's globals."""
+        known = (name for name, each in self.constants.items() if each is value)
+        self.constants[name := next(known, f"_normfuse_{len(self.constants)}")] = value
+        return name
+
+
+def _parsed(text: str, at: ast.AST) -> Any:
+    statement = ast.parse(text).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, at)
+    return statement
 
 
 class Rewriter:
-    """Rewritten functions by class, original function, and whether the result may be deferred."""
-
-    def __init__(self, rules: Sequence[Rule], wrapper_rules: Sequence[Rule]) -> None:
-        self.rules, self._wrapper_rules = rules, wrapper_rules
+    def __init__(self) -> None:
+        self.matchers: list[Matcher] = []  # the first that matches an expression has it
+        self.wrapper_matchers: list[Matcher] = []  # for decorators
         # Bounded, since a model may be given a new function for every call.
         self._body = functools.lru_cache(1024)(self._read)
         self._function = functools.lru_cache(1024)(self._write)
 
-    def body(self, owner: type, function: object, place: int = 0) -> Body | str:
-        """The sites of the innermost function, or why there can be none."""
-        return self._body(owner, function, _Version(function), place)
+    def body(self, owner: type, function: object, place: int, takers: frozenset[str]) -> Body | str:
+        """The innermost function's, or why it cannot be rewritten."""
+        return self._body(owner, function, _Version(function), place, takers)
 
-    def function(self, owner: type, function: object, defers: bool = False, place: int = 0) -> Any:
-        """The function with its decorators, rewritten. None if there is nothing to rewrite."""
-        return self._function(owner, function, _Version(function), defers, place)
+    def function(
+        self,
+        plan: Plan,
+        owner: type,
+        function: object,
+        place: int = 0,
+        takers: frozenset[str] = NOBODY,
+    ) -> FunctionType | None:
+        """The function with its decorators, rewritten. The guard sees any change to them."""
+        for each in (version := _Version(function)).functions:
+            for name in _Version.PARTS:
+                plan.fixed(f"{{}}.{name}", each)
+        return self._function(owner, function, version, place, takers)
 
-    def _read(self, owner: type, function: object, version: object, place: int) -> Body | str:
+    def _read(
+        self, owner: type, function: object, version: object, place: int, takers: frozenset[str]
+    ) -> Body | str:
         try:
-            return Body(owner, source.decorator_chain(function)[-1], self.rules, place)
+            *wrappers, inner = source.decorator_chain(function)
+            return Body(owner, inner, self.matchers, place, NOBODY if wrappers else takers)
         except NotRewritable as reason:
             return str(reason)
         except RecursionError:
             return "its forward is too deeply nested"
 
     def _write(
-        self, owner: type, function: object, version: object, defers: bool, place: int
-    ) -> Any:
-        body = self._read(owner, function, version, place)  # a tree of its own to edit
-        if isinstance(body, str) or not body.sites:
+        self, owner: type, function: object, version: object, place: int, takers: frozenset[str]
+    ) -> FunctionType | None:
+        body = self._read(owner, function, version, place, takers)  # a tree of its own to edit
+        if isinstance(body, str) or not body.matches:
             return None
-        *wrappers, _ = source.decorator_chain(function)
-        result = self._compiled(body, defers and not wrappers)
-        for wrapper in reversed(wrappers):
+        result = _Editor(body).edited()
+        for wrapper in reversed(source.decorator_chain(function)[:-1]):
             result = source.rewrapped(self._wrapper(owner, wrapper, place), result)
         return result
 
     def _wrapper(self, owner: type, wrapper: FunctionType, place: int) -> FunctionType:
         """A wrapper may hand the module to another function in place of the one that it wraps."""
         try:
-            body = Body(owner, wrapper, self._wrapper_rules, place)
+            body = Body(owner, wrapper, self.wrapper_matchers, place, NOBODY)
         except (NotRewritable, RecursionError):
             return wrapper
-        return self._compiled(body, False) if body.sites else wrapper
+        return _Editor(body).edited() if body.matches else wrapper
 
-    def _compiled(self, body: Body, defers: bool) -> FunctionType:
-        tree = _Editor(body, defers).visit(body.tree)
-        module = ast.Name(body.self, ast.Load())
-        frame = ast.Call(body.constant(Frame), [body.constant(self), module], [])
-        tree.body.insert(0, ast.Assign([ast.Name(_FRAME, ast.Store())], frame))
-        return source.compiled(body.function, body.definition, body.constants)
+
+REWRITER = Rewriter()  # rules/__init__.py gives it its matchers
 
 
 class _Version:
     """What can change inside a function object, as it does when a notebook reloads a file."""
 
+    PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+
     def __init__(self, function: Any) -> None:
-        self._parts: list[object] = []  # held, so that their ids stay theirs
-        for _ in range(32):  # `__wrapped__` may form a circle
-            if type(function) is not FunctionType:
-                break
-            self._parts += function.__code__, function.__defaults__, function.__kwdefaults__
+        self.functions: list[FunctionType] = []
+        while type(function) is FunctionType and function not in self.functions:
+            self.functions.append(function)
             function = function.__dict__.get("__wrapped__")
+        # Held, so that their ids stay theirs.
+        self._parts = [getattr(each, name) for each in self.functions for name in self.PARTS]
         self._ids = tuple(map(id, self._parts))
 
     def __hash__(self) -> int:

@@ -1,6 +1,8 @@
-"""What a function's syntax says about its variables. Every doubt is resolved towards "in use"."""
+"""What a function's syntax says: last uses, aliases, and effects. A doubt counts against fusing."""
 
 import ast
+import functools
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 SCOPES = (
@@ -13,6 +15,15 @@ _EFFECTS = (ast.Call, ast.NamedExpr, *SCOPES)
 _IN_ORDER = (
     ast.Call, ast.keyword, ast.BinOp, ast.UnaryOp, ast.Attribute, ast.Subscript, ast.Tuple, ast.List
 )  # fmt: skip
+# A tensor's methods that have no effect: those that describe it, and those whose result may share
+# its memory.
+METADATA = frozenset("shape size dtype device ndim dim".split())
+_VIEWS = frozenset(
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim "
+    "narrow select chunk split unbind expand detach contiguous to type_as float t".split()
+)
+_QUERIES = ("hasattr", "isinstance", "len")
+_Values = dict[str, frozenset[object]]  # by variable: tokens for the tensors that it may hold
 
 
 def reads(*nodes: ast.AST) -> set[str]:
@@ -50,34 +61,58 @@ def is_pure(node: ast.AST) -> bool:
     return not any(isinstance(each, _EFFECTS) for each in ast.walk(node))
 
 
+def has_effect(node: ast.AST, self: str) -> bool:
+    """Whether evaluating the node itself, after its children, may change anything."""
+    match node:
+        case ast.Call(func=ast.Attribute(holder, name)):
+            # A module may have methods of these names too.
+            modules = root(holder) == self and (
+                isinstance(holder, ast.Name) or name in ("to", "float")
+            )
+            return modules or name not in _VIEWS | METADATA
+        case ast.Call(func=function):
+            return getattr(function, "id", None) not in _QUERIES
+        case ast.Attribute(ctx=context) | ast.Subscript(ctx=context):
+            return not isinstance(context, ast.Load)
+        case ast.stmt():
+            return not isinstance(node, (ast.Assign, ast.Expr, ast.Pass))
+    return isinstance(node, (ast.NamedExpr, ast.Starred, *SCOPES))
+
+
+def base(node: ast.expr) -> str | None:
+    """The variable of which an expression may be a view."""
+    match node:
+        case ast.Call(func=ast.Attribute(holder, name)) if name in _VIEWS:
+            return base(holder)
+        case ast.Attribute(holder) | ast.Subscript(holder):
+            return base(holder)
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _changed(node: ast.AST) -> list[ast.expr]:
+    """The expressions that a node changes in place."""
+    match node:
+        case ast.AugAssign(target) | (ast.Subscript(ctx=ast.Store()) as target):
+            return [target]
+        case ast.Call(function, arguments, keywords):
+            named = {keyword.arg: keyword.value for keyword in keywords}
+            found = [named["out"]] if "out" in named else []
+            if isinstance(function, ast.Attribute) and function.attr.endswith("_"):
+                found += [function.value, *arguments[: root(function) in ("torch", "F")]]
+            return [*found, *arguments[: "inplace" in named]]
+    return []
+
+
 def may_be_tensors(*nodes: ast.AST) -> bool:
     return not any(isinstance(n, (ast.Constant, ast.Tuple, ast.List, ast.JoinedStr)) for n in nodes)
 
 
 def in_order(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes of one scope, each after its children."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, SCOPES):
-            yield from in_order(child)
+    """Each node after those that are evaluated before it. An inner scope counts as one."""
+    children = [] if isinstance(node, SCOPES) else list(ast.iter_child_nodes(node))
+    for child in children[::-1] if isinstance(node, ast.Assign) else children:
+        yield from in_order(child)
     yield node
-
-
-def leading(statement: ast.stmt) -> list[ast.AST]:
-    """The nodes that a statement is sure to evaluate before it has any effect, and that call."""
-    found: list[ast.AST] = []
-
-    def visit(node: ast.AST) -> bool:
-        if isinstance(node, _IN_ORDER):
-            if not all(map(visit, ast.iter_child_nodes(node))):
-                return False
-        elif isinstance(node, ast.Starred) or not is_pure(node):
-            return False
-        found.append(node)
-        return not isinstance(node, ast.Call)
-
-    if isinstance(statement, (ast.Assign, ast.Return, ast.Expr)) and statement.value:
-        visit(statement.value)
-    return found
 
 
 def unconditional(node: ast.AST) -> Iterator[ast.AST]:
@@ -97,7 +132,7 @@ def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
 
 
 class Flow:
-    """Liveness, for each statement of a function."""
+    """Liveness for each statement of a function, and what the function changes in place."""
 
     def __init__(self, function: ast.FunctionDef, cells: Collection[str]) -> None:
         """`cells` are the variables that the compiler found an inner function to use."""
@@ -108,7 +143,7 @@ class Flow:
         self.following: dict[ast.stmt, list[ast.stmt]] = {}
         self.guarded: set[ast.stmt] = set()  # inside a `with` or a `try`
 
-        shared = set(cells)
+        self._body, shared = function.body, set(cells)
         for node in (each for statement in function.body for each in ast.walk(statement)):
             if isinstance(node, SCOPES):
                 # In `cells`, private names are mangled.
@@ -119,10 +154,43 @@ class Flow:
 
     def is_last_use(self, name: str, statement: ast.stmt) -> bool:
         """Whether nothing can read the variable's present value after this statement."""
-        rebound = isinstance(statement, ast.Assign) and name in _rebound(statement)
-        return name not in self.shared[statement] and (
-            rebound or name not in self.live_after[statement]
-        )
+        dead = name in rebound(statement) or name not in self.live_after[statement]
+        return dead and name not in self.shared[statement]
+
+    @functools.cached_property
+    def overwritten(self) -> set[ast.expr]:
+        """The arguments of calls whose memory the same function may change afterwards."""
+        found, passed = set[ast.expr](), defaultdict[object, set[ast.expr]](set)
+
+        def held(node: ast.expr, values: _Values) -> frozenset[object]:
+            name = base(node)
+            return values.get(name, frozenset([name])) if name else frozenset([object()])
+
+        def simple(statement: ast.stmt, values: _Values) -> None:
+            for node in in_order(statement):
+                if isinstance(node, ast.Call):
+                    for argument in (*node.args, *(keyword.value for keyword in node.keywords)):
+                        for token in held(argument, values):
+                            passed[token].add(argument)
+                for target in _changed(node):
+                    found.update(*(passed[token] for token in held(target, values)))
+            if isinstance(statement, ast.Assign):
+                sources = getattr(statement.value, "elts", [statement.value])
+                tokens = frozenset[object]().union(*(held(each, values) for each in sources))
+                values.update(dict.fromkeys(rebound(statement), tokens))
+
+        def through(statements: Sequence[ast.stmt], values: _Values) -> _Values:
+            values = dict(values)
+            for statement in statements:
+                if not (inner := blocks(statement)):
+                    simple(statement, values)
+                for block in inner * (2 if isinstance(statement, LOOPS) else 1):
+                    for name, tokens in through(block, values).items():
+                        values[name] = tokens | values.get(name, {name})
+            return values
+
+        through(self._body, {})
+        return found
 
     def _block(
         self,
@@ -150,7 +218,7 @@ class Flow:
         following: list[ast.stmt],
     ) -> set[str]:
         if isinstance(statement, ast.Assign):
-            return (live - _rebound(statement)) | reads(statement)
+            return (live - rebound(statement)) | reads(statement)
         if isinstance(statement, (ast.Break, ast.Continue)):
             return jumps
         if isinstance(statement, ast.If):
@@ -176,6 +244,7 @@ class Flow:
         return live | reads(statement)
 
 
-def _rebound(statement: ast.Assign) -> set[str]:
-    targets = [each for target in statement.targets for each in getattr(target, "elts", [target])]
+def rebound(statement: ast.stmt) -> set[str]:
+    written = statement.targets if isinstance(statement, ast.Assign) else []
+    targets = [each for target in written for each in getattr(target, "elts", [target])]
     return {target.id for target in targets if isinstance(target, ast.Name)}

@@ -1,139 +1,220 @@
 """Which sites may leave their result undone, and where each such result must be computed.
 
-A deferred result goes to another site: as its operand, or through a variable. On the way there may
-be only code without effects, and calls that announce themselves first. Before anything else, the
-variable is given its real value.
+A lazy result goes to another site: as its operand, or through a variable. On the way there may be
+only code without effects, and sites, which announce any call that they make. Before anything else,
+the variable is given its real value.
 """
 
 import ast
 import enum
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from normfuse.accelerate.rewrite import flow
 
-# A tensor's methods that only describe it or view it, and after which nobody names a layer.
-_INERT = frozenset(
-    "size dim view view_as reshape unflatten unsqueeze transpose permute chunk unbind".split()
-)
-_SIMPLE = (ast.Assign, ast.Return, ast.Expr)
+# The conditions of the `if` statements around a line, each with the branch that leads to it.
+Path = tuple[tuple[ast.expr, bool], ...]
 
 
 class Effect(enum.IntEnum):
     NONE = 0
-    ANNOUNCED = 1  # the site tells the waiting results before it runs any of the model's code
+    ANNOUNCED = 1  # the site computes the waiting results before it runs any of the model's code
     UNKNOWN = 2
 
 
-# How far a site's result may travel. The rewritten code holds these as plain numbers.
-NOWHERE, STRAIGHT, PAST_CALLS, SHARED = range(4)
+class Match(NamedTuple):
+    """An expression that a site takes over."""
+
+    sort: str  # by which a `Pending` says whether the site is worth waiting for
+    decide: Callable[..., Any]  # takes a plan and the arguments' values, and gives the result
+    arguments: Sequence[ast.expr]  # in the order in which the expression evaluated them
+    operands: Sequence[ast.expr] = ()  # those that may be lazy
+    effect: Effect = Effect.NONE
+    gives: bool = True  # whether its result may be lazy
+    shares: bool = False  # whether that can go to a site and still be used again
+    # The links without which it is dropped: "any", "both", or "taker".
+    needs: str = ""
+    # Whether it replaces only the callee of a call, and gives the function to call in its place.
+    is_callee: bool = False
 
 
-class Linkable(Protocol):
-    @property
-    def operands(self) -> Sequence[ast.expr]: ...
-    @property
-    def effect(self) -> Effect: ...
-    @property
-    def shares(self) -> bool: ...
+class _Held(NamedTuple):
+    """A lazy result on its way."""
+
+    names: frozenset[str]  # the variables that may hold it
+    passed: Effect = Effect.NONE
+    is_shared: bool = False
 
 
 class Links:
-    def __init__(self, sites: Mapping[ast.AST, Linkable], facts: flow.Flow) -> None:
-        self._sites, self._flow = sites, facts
-        self.reach: dict[ast.AST, int] = {}
+    def __init__(self, matches: Mapping[ast.AST, Match], facts: flow.Flow, self_name: str) -> None:
+        self._matches, self._flow, self._self = matches, facts, self_name
         self.takers: dict[ast.AST, list[ast.AST]] = defaultdict(list)
+        self.givers: dict[ast.AST, list[ast.AST]] = defaultdict(list)  # by a taker's operand
+        self.waits: set[ast.AST] = set()  # the givers whose result may pass a call
+        self.shared: set[ast.AST] = set()  # the operands that the model uses again
+        # By taker: the ways in which such a value may be used other than in arithmetic.
+        self.leaks: dict[ast.AST, list[Path]] = defaultdict(list)
         # The variables that get their real values before, or after, a statement.
         self.before: dict[ast.AST, set[str]] = defaultdict(set)
         self.after: dict[ast.AST, set[str]] = defaultdict(set)
 
-        for node, site in sites.items():
-            evaluated = list(_evaluated(node))[:-1]
-            for operand in filter(sites.__contains__, site.operands):
-                self._link(operand, node, self._effect(evaluated[evaluated.index(operand) + 1 :]))
+        for node, match in matches.items():
+            evaluated = list(flow.in_order(node))[:-1]
+            for operand in filter(self._gives, match.operands):
+                later = evaluated[evaluated.index(operand) + 1 :] if operand in evaluated else []
+                if (between := self._effect(later)) < Effect.UNKNOWN:
+                    self._link(operand, node, operand, between)
         for statement in facts.following:
-            name, value = flow.assigned(statement), getattr(statement, "value", None)
-            if name and value and value in sites and name not in facts.shared[statement]:
-                self._follow(statement, name, value)
+            if isinstance(statement, ast.Assign) and self._gives(statement.value):
+                self._follow(statement, statement.value)
 
-    def _link(self, giver: ast.AST, taker: ast.AST, between: Effect, shared: bool = False) -> None:
-        if between < Effect.UNKNOWN:
-            reach = SHARED if shared else PAST_CALLS if between else STRAIGHT
-            self.reach[giver] = max(reach, self.reach.get(giver, NOWHERE))
-            self.takers[giver].append(taker)
+    def _gives(self, node: ast.AST) -> bool:
+        return node in self._matches and self._matches[node].gives
 
-    def _follow(self, start: ast.stmt, name: str, giver: ast.AST) -> None:
-        stops: list[ast.stmt] = []
+    def _link(self, giver: ast.AST, taker: ast.AST, operand: ast.AST, between: Effect) -> None:
+        self.takers[giver].append(taker)
+        self.givers[operand].append(giver)
+        self.waits.update([giver] * (between > Effect.NONE))
 
-        def through(statements: Sequence[ast.stmt], passed: Effect | None) -> Effect | None:
-            """What has run since `start`. None once no path still holds the deferred result."""
+    def _follow(self, start: ast.Assign, giver: ast.AST) -> None:
+        if not (name := flow.assigned(start)) or name in self._flow.shared[start]:
+            return
+        stops: list[tuple[ast.stmt, frozenset[str]]] = []
+
+        def through(statements: Sequence[ast.stmt], held: _Held | None) -> _Held | None:
+            """None once no path still holds the result."""
             for statement in statements:
-                if passed is None:
+                if held is None:
                     break
-                head = statement.test if isinstance(statement, ast.If) else statement
-                nodes = list(_evaluated(head))
-                uses = _uses(nodes, name)
-                if len(uses) == 1 and (taker := self._taker(statement, uses[0])):
-                    earlier = max(passed, self._effect(nodes[: nodes.index(taker)]))
-                    last = self._flow.is_last_use(name, statement)
-                    if earlier < Effect.UNKNOWN and (last or self._sites[giver].shares):
-                        self._link(giver, taker, earlier, shared=not last)
-                        passed = None if last else Effect.ANNOUNCED
-                        continue
-                passed = max(passed, self._effect(nodes))
-                if uses or passed is Effect.UNKNOWN or name in flow.writes(head):
-                    stops.append(statement)
-                    return None
-                if isinstance(statement, ast.If):
-                    ends = [through(block, passed) for block in (statement.body, statement.orelse)]
-                    passed = max((end for end in ends if end is not None), default=None)
-            return passed
+                held, stopped = self._pass(statement, giver, before := held)
+                stops.extend([(statement, before.names)] * stopped)
+                if held is not None and isinstance(statement, ast.If):
+                    ends = [
+                        end for b in (statement.body, statement.orelse) if (end := through(b, held))
+                    ]
+                    held = _merged(ends)
+            return held
 
         following = self._flow.following[start]
-        unresolved = through(following, Effect.NONE) is not None
-        if giver in self.reach:
-            for statement in stops:
-                self.before[statement].add(name)
-            if unresolved:
-                self.after[following[-1]].add(name)
+        left = through(following, _Held(frozenset([name])))
+        if giver in self.takers:
+            for statement, variables in stops:
+                self.before[statement] |= variables
+            if left:
+                self.after[following[-1]] |= left.names
+
+    def _pass(self, statement: ast.stmt, giver: ast.AST, held: _Held) -> tuple[_Held | None, bool]:
+        """What is held after a statement or an `if`'s test, and whether it had to be computed."""
+        shares = self._matches[giver].shares
+        if shares and (copy := _copy_of(statement, held.names)):
+            if copy not in self._flow.shared[statement]:
+                return held._replace(names=held.names | {copy}), False
+        head = statement.test if isinstance(statement, ast.If) else statement
+        nodes, uses = list(flow.in_order(head)), _uses(head, held.names)
+        takers = [taker for use in uses if (taker := self._taker(statement, use))]
+        if uses and len(takers) == len(uses):
+            first, use = min(zip(takers, uses, strict=True), key=lambda pair: nodes.index(pair[0]))
+            earlier = max(held.passed, self._effect(nodes[: nodes.index(first)]))
+            last = all(self._flow.is_last_use(name, statement) for name in held.names)
+            last = last and len(uses) == 1 and not held.is_shared
+            if earlier < Effect.UNKNOWN and (last or shares):
+                for taker, each in zip(takers, uses, strict=True):
+                    self._link(giver, taker, each, earlier)
+                if last:
+                    return None, False
+                self.shared.update(uses)
+                for taker in takers:
+                    self.leaks[taker] += (
+                        self._leaks(statement, held.names, use) if taker is first else [()]
+                    )
+                names = held.names - flow.rebound(statement)
+                goes_on = names and not isinstance(statement, ast.Return)
+                return _Held(names, Effect.ANNOUNCED, True) if goes_on else None, False
+        passed = max(held.passed, self._effect(nodes))
+        if uses or passed is Effect.UNKNOWN or held.names & flow.writes(head):
+            return None, True
+        return held._replace(passed=passed), False
 
     def _taker(self, statement: ast.stmt, use: ast.AST) -> ast.AST | None:
         """The site that has this use as an operand, if the statement is sure to evaluate it."""
-        if isinstance(statement, _SIMPLE) and statement.value and use not in self._sites:
-            for node in flow.unconditional(statement.value):
-                if node in self._sites and use in self._sites[node].operands:
+        simple = isinstance(statement, (ast.Assign, ast.Return, ast.Expr))
+        if simple and (value := getattr(statement, "value", None)) and use not in self._matches:
+            for node in flow.unconditional(value):
+                if node in self._matches and use in self._matches[node].operands:
                     return node
         return None
 
     def _effect(self, nodes: Sequence[ast.AST]) -> Effect:
-        return max(map(self._own_effect, nodes), default=Effect.NONE)
+        def own(node: ast.AST) -> Effect:
+            if node in self._matches and self._matches[node].effect < Effect.UNKNOWN:
+                if node not in self._matches[node].arguments:  # else it only wraps the expression
+                    return self._matches[node].effect
+            return Effect.UNKNOWN if flow.has_effect(node, self._self) else Effect.NONE
 
-    def _own_effect(self, node: ast.AST) -> Effect:
-        match node:
-            case ast.Call() if node in self._sites and self._sites[node].effect < Effect.UNKNOWN:
-                return self._sites[node].effect
-            case ast.Call(func=ast.Attribute(attr=name)) if node not in self._sites:
-                return Effect.NONE if name in _INERT else Effect.UNKNOWN
-            case ast.Call() | ast.NamedExpr() | ast.Starred():
-                return Effect.UNKNOWN
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                return Effect.UNKNOWN
-            case ast.stmt() if not isinstance(node, (ast.Assign, ast.Expr, ast.Pass)):
-                return Effect.UNKNOWN
-        return Effect.UNKNOWN if isinstance(node, flow.SCOPES) else Effect.NONE
+        return max(map(own, nodes), default=Effect.NONE)
+
+    def _leaks(self, start: ast.stmt, names: frozenset[str], allowed: ast.AST) -> list[Path]:
+        """A fused sum's gradient lacks the norm's share, so nobody may hook, store or change it."""
+        found: list[Path] = []
+
+        def through(statements: Sequence[ast.stmt], names: frozenset[str], path: Path) -> Any:
+            for statement in statements:
+                branches = isinstance(statement, ast.If)
+                head = statement.test if isinstance(statement, ast.If) else statement
+                if copy := _copy_of(statement, names):
+                    names |= {copy}
+                elif not _is_arithmetic(head, names, allowed):
+                    found.append(path)
+                elif isinstance(statement, (ast.Return, ast.Raise)):
+                    return frozenset()
+                elif not branches:
+                    names -= flow.rebound(statement)
+                if names & self._flow.shared[statement]:
+                    found.append(path)
+                if isinstance(statement, ast.If):
+                    then = through(statement.body, names, (*path, (head, True)))  # type: ignore[arg-type]
+                    names = then | through(statement.orelse, names, (*path, (head, False)))  # type: ignore[arg-type]
+            return names
+
+        statements = [start, *self._flow.following[start]]
+        live = through(statements, names, ()) & self._flow.live_after[statements[-1]]
+        return [*found, ()] if live else found
 
 
-def _evaluated(node: ast.AST) -> Iterator[ast.AST]:
-    """Each node after those that are evaluated before it. An inner scope counts as one."""
-    children = [] if isinstance(node, flow.SCOPES) else list(ast.iter_child_nodes(node))
-    for child in children[::-1] if isinstance(node, ast.Assign) else children:
-        yield from _evaluated(child)
-    yield node
+def _merged(ends: Sequence[_Held]) -> _Held | None:
+    if not ends:
+        return None
+    names = frozenset[str]().union(*(end.names for end in ends))
+    return _Held(names, max(end.passed for end in ends), any(end.is_shared for end in ends))
 
 
-def _uses(nodes: Sequence[ast.AST], name: str) -> list[ast.AST]:
-    """The reads of a variable, other than of its `ndim`, which a deferred result has too."""
+def _copy_of(statement: ast.stmt, names: frozenset[str]) -> str | None:
+    """The variable of `variable = name`."""
+    source = getattr(statement, "value", None)
+    return flow.assigned(statement) if isinstance(source, ast.Name) and source.id in names else None
+
+
+def _uses(head: ast.AST, names: frozenset[str]) -> list[ast.AST]:
+    """The reads of the variables, in inner scopes too. A lazy result has an `ndim` itself."""
+    nodes = list(ast.walk(head))
     ranks = {n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "ndim"}
-    names = (n for n in nodes if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store))
-    return [node for node in names if node.id == name and node not in ranks]
+    loads = (n for n in nodes if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store))
+    return [node for node in loads if node.id in names and node not in ranks]
+
+
+def _is_arithmetic(head: ast.AST, names: frozenset[str], allowed: ast.AST) -> bool:
+    """Whether the variables are only read, by operators, and no jump hides a later use."""
+    for node in ast.walk(head):
+        if names and isinstance(node, (ast.Break, ast.Continue)):
+            return False
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.Name) and child.id in names and child is not allowed:
+                if isinstance(node, ast.AugAssign):
+                    if child is node.target:
+                        return False
+                elif isinstance(child.ctx, ast.Load) and not isinstance(node, ast.BinOp):
+                    if getattr(node, "attr", None) not in flow.METADATA:
+                        return False
+    return True

@@ -3,13 +3,17 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
+
+from normfuse.accelerate.probe.code import contents, nested
 
 _ANNOTATIONS = __future__.annotations.compiler_flag
 
@@ -30,9 +34,13 @@ def definition(function: FunctionType) -> Definition:
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text:
         raise NotRewritable("the source of its forward is not available")
-    codes, definitions = _parsed(text, code.co_filename)
+    flags, filename = code.co_flags & _ANNOTATIONS, code.co_filename
+    whole, definitions = _parsed(text, filename)
     found = definitions.get((code.co_name, code.co_firstlineno), [])
-    if code not in codes or len(found) != 1:
+    # A notebook compiles each statement of a cell on its own, which can give other bytecode.
+    alone = [each for each in whole.body if (each.end_lineno or 0) >= code.co_firstlineno]
+    parts: list[ast.Module | ast.stmt] = [whole, *alone[:1]]
+    if len(found) != 1 or not any(code in _codes(part, filename, flags) for part in parts):
         raise NotRewritable("the source of its forward is not the code that is running")
     node, owner = copy.deepcopy(found[0])
     tree: Any = ast.copy_location(ast.parse("def _(): pass").body[0], node)
@@ -42,16 +50,38 @@ def definition(function: FunctionType) -> Definition:
     return Definition(tree, owner)
 
 
-@functools.lru_cache(maxsize=8)
-def _parsed(text: str, filename: str) -> tuple[set[CodeType], dict[tuple[str, int], list[Any]]]:
-    """Every code object of a file, and every function's node by its name and first line."""
+@contextlib.contextmanager
+def _quietly(filename: str) -> Iterator[None]:
+    """The import has shown the file's warnings. `catch_warnings` would touch other threads' too."""
+    filters: Any = warnings.filters
+    filters.insert(
+        0, own := ("ignore", None, Warning, re.compile(re.escape(filename.removesuffix(".py"))), 0)
+    )
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the import has shown them
-            tree = ast.parse(text, filename)
-            codes = set(nested(compile(tree, filename, "exec", dont_inherit=True)))
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # someone has reset the filters
+            filters.remove(own)
+
+
+@functools.lru_cache(maxsize=16)
+def _codes(part: ast.Module | ast.stmt, filename: str, flags: int) -> set[CodeType]:
+    whole = part if isinstance(part, ast.Module) else ast.Module([part], [])
+    try:
+        with _quietly(filename):
+            return set(nested(compile(whole, filename, "exec", flags, dont_inherit=True)))
     except (SyntaxError, ValueError):
-        return set(), {}
+        return set()
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str, filename: str) -> tuple[ast.Module, dict[tuple[str, int], list[Any]]]:
+    """A file's tree, and every function's node by its name and first line."""
+    try:
+        with _quietly(filename):
+            tree = ast.parse(text, filename)
+    except (SyntaxError, ValueError):
+        tree = ast.Module([], [])
     definitions: dict[tuple[str, int], list[Any]] = {}
     pending: list[tuple[ast.AST, str]] = [(tree, "_")]
     while pending:
@@ -64,14 +94,7 @@ def _parsed(text: str, filename: str) -> tuple[set[CodeType], dict[tuple[str, in
         elif isinstance(node, ast.ClassDef):
             owner = node.name
         pending += [(child, owner) for child in ast.iter_child_nodes(node)]
-    return codes, definitions
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
+    return tree, definitions
 
 
 def compiled(
@@ -89,8 +112,7 @@ def compiled(
     scaffold: Any = ast.parse(f"def _({', '.join(cells)}):\n {declaration}\n class {owner}: pass")
     scaffold.body[0].body[1].body = [tree]
     flags = original.co_flags & _ANNOTATIONS
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _quietly(original.co_filename):
         code = compile(
             ast.fix_missing_locations(scaffold), original.co_filename, "exec", flags, True
         )
@@ -115,13 +137,6 @@ def decorator_chain(function: Any) -> list[FunctionType]:
 def holds(function: FunctionType, value: object) -> bool:
     """Whether the value is in the function's closure."""
     return any(contents(cell) is value for cell in function.__closure__ or ())
-
-
-def contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # its variable is not bound yet
-        return None
 
 
 def rewrapped(wrapper: Any, inner: object, itself: bool = False) -> FunctionType:

@@ -1,194 +1,182 @@
-"""`norm(x) * (1 + scale) + shift` and `sigmoid(scale) * norm(x) + shift`, each as one kernel.
+"""A norm without parameters, with the scale and the shift that follow it, as one kernel.
 
-The norm has no parameters of its own. An addition before it joins the same kernel.
+    self.norm(x) * (1 + scale) + shift          adaptive_norm(x, scale, shift)
+    sigmoid(scale) * self.norm(x) + shift       adaptive_norm(x, scale, shift, sigmoid=True)
+
+An addition before the norm joins the same kernel.
 """
 
 import ast
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.plan import overwritten
-from normfuse.accelerate.recognize import norms, roles
-from normfuse.accelerate.recognize.roles import Callee
-from normfuse.accelerate.rewrite import calls, flow
-from normfuse.accelerate.rewrite.deferred import Deferred, computed, taken
-from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewrite.outline import Outline, Step
+from normfuse.accelerate.plan.costs import Work
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Plan
+from normfuse.accelerate.recognize.callees import Callee
+from normfuse.accelerate.recognize.norms import Norm
+from normfuse.accelerate.rewrite.engine import Body
+from normfuse.accelerate.rewrite.links import Match
+from normfuse.accelerate.rules import add_norm
 from normfuse.accelerate.rules.branch import Branch
-from normfuse.accelerate.rules.normed import Normed
-from normfuse.accelerate.rules.sums import Sum, spreads
-from normfuse.accelerate.swap import Finding
-from normfuse.functional import (
-    adaptive_layer_norm,
-    adaptive_rms_norm,
-    add_adaptive_layer_norm,
-    add_adaptive_rms_norm,
-)
+from normfuse.accelerate.rules.norm import Normed
+from normfuse.accelerate.rules.sums import Sum
 from normfuse.ops import checks
-from normfuse.runtime.private.modules import is_hooked
+from normfuse.ops.adaptive import AdaptiveNorm
+from normfuse.ops.scaled_add import AddAdaptiveNorm
 
 KIND = "adaptive_norm"
+_MODULATION = Work(2, 0.3, saves=True)  # three operators, less what this kernel's route costs
 
 
-@dataclass(eq=False)
-class _NormedSum(Deferred):
-    total: Sum
-    norm: Any
-    form: norms.Form
+@dataclass(frozen=True, eq=False)
+class _OnePlus(Pending):
+    TAKERS = frozenset(["product"])
+
+    scale: Dense
+    one: Value
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.total.shape
+    def can_wait(self) -> bool:
+        return True
 
-    def compute(self) -> Tensor:
-        if self.total.is_computed:
-            y: Tensor = self.norm(self.total.result())
-            return y
-        return self.total.shared(self.total.normalized(self.norm, self.form, self.total.is_shared))
+    def compute(self, plan: Plan) -> Value:
+        return plan.expression("({} + {})", self.scale.value, self.one)
 
 
-@dataclass(eq=False)
-class _Modulated(Deferred):
-    frame: Frame
-    source: Tensor | Sum
-    norm: Any
-    form: norms.Form
-    scale: Tensor
+@dataclass(frozen=True, eq=False)
+class _NormedSum(Pending):
+    TAKERS = frozenset(["product"])
+
+    total: Sum
+    callee: Callee
+    norm: Norm
+
+    def computed_sum(self, plan: Plan) -> Value | None:
+        """The sum, if the model has needed it in the meantime."""
+        holder = self.total.holder
+        if holder is None or plan.holds("{}[0] is {}", holder.lazy, holder.form):
+            return None
+        return plan.let("{}[1]", holder.lazy)
+
+    def compute(self, plan: Plan) -> Value:
+        if h := self.computed_sum(plan):
+            return self.callee.called(plan, h)
+        return add_norm.normalized(plan, self.total, self.norm)
+
+
+@dataclass(frozen=True, eq=False)
+class _Modulated(Pending):
+    TAKERS = frozenset(["sum"])
+
+    source: Normed | _NormedSum
+    scale: Dense
     sigmoid: bool
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.source.shape)
+    def can_wait(self) -> bool:
+        return isinstance(self.source, Normed)
 
-    def compute(self) -> Tensor:
-        return self._shifted(None)
-
-    def settle(self) -> Sequence[Tensor] | None:
-        return [self.source, self.scale] if isinstance(self.source, Tensor) else None
-
-    def plus(self, other: Any) -> Tensor | None:
-        shift = computed(other)
-        return self._shifted(shift) if _fits(shift, self.shape, self.scale.device) else None
-
-    def _shifted(self, shift: Tensor | None) -> Tensor:
-        swap.note(self.frame.module, KIND)
-        total, form, scale = self.source, self.form, overwritten.safe_to_save(self.scale)
-        options: Any = {"scale": scale, "shift": shift, "eps": form.eps, "sigmoid": self.sigmoid}
-        if isinstance(total, Sum) and not total.is_computed:
-            add_norm: Any = add_adaptive_layer_norm if form.center else add_adaptive_rms_norm
-            given = total.operands(self.norm)
-            y = total.shared(add_norm(**given, **options, return_sum=total.is_shared))
-        else:
-            swap.note(self.norm, *swap.kinds_of(self.norm))
-            x = overwritten.safe_to_save(computed(total))
-            y = (adaptive_layer_norm if form.center else adaptive_rms_norm)(x, **options)
-        return y.to(checks.widened(form.out_dtype, scale, shift))
-
-
-def is_bare(form: norms.Form | None) -> bool:
-    return form is not None and form.weight is None and form.bias is None
+    def compute(self, plan: Plan, shift: Dense | None = None) -> Value:
+        plan.fused(KIND)
+        source, formula = self.source, self.source.norm.formula
+        dtype = torch.promote_types(self.facts.dtype, (shift or self.facts).dtype)
+        first, modulations = (
+            (formula.center, formula.eps, self.sigmoid),
+            [plan.saved(self.scale), shift and shift.value],
+        )
+        if isinstance(source, _NormedSum) and not (x := source.computed_sum(plan)):
+            total = source.total
+            options = *first, 1.0, total.branch.dropout_p, bool(total.holder), None, dtype
+            operands = [
+                *total.operands(plan, source.norm),
+                total.scaled and total.scaled.scale.value,
+            ]
+            kernel = plan.kernel(AddAdaptiveNorm, options, None)
+            return total.shared(plan, plan.run(kernel, *operands, *modulations))
+        source.norm.note(plan)
+        x = plan.saved(source.input) if isinstance(source, Normed) else x
+        return plan.run(
+            plan.kernel(AdaptiveNorm, (*first, 0.0, False, dtype), None), x, *modulations
+        )
 
 
-def _fits(x: Any, shape: tuple[int, ...], device: torch.device) -> bool:
-    return spreads(x, shape, device) and x.shape[-1] == shape[-1] and swap.in_order(x)
-
-
-def _modulated(frame: Frame, x: Any, scale: Any, sigmoid: bool) -> _Modulated | None:
-    source: Tensor | Sum
-    if isinstance(x, _NormedSum):
-        source, device = x.total, x.total.residual.device
-    elif isinstance(x, Normed) and not x.swaps and is_bare(x.form):
-        source, device = x.input, x.input.device
-        if x.form.layout != "dense" and not swap.in_order(source):
-            return None
-    else:
+def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
+    if not (isinstance(x, Sum) and plan.goes_to("product") and plan.wants(KIND)):
         return None
-    # A norm with a wider result than torch's has digits that the kernel's result would lack.
-    usual = checks.torch_out_dtype(x.form.center, source.dtype, device)
-    if torch.promote_types(usual, x.form.out_dtype) != usual or not _fits(scale, x.shape, device):
+    if (norm := x.norm_for(plan, callee)) is None or not norm.is_bare:
         return None
-    return _Modulated(frame, source, x.norm, x.form, scale, sigmoid)
+    facts = Facts(x.facts.shape, norm.formula.out_dtype, x.facts.ndim, x.facts.device)
+    return _NormedSum(facts, x, callee, norm)
 
 
-def _on_call(frame: Frame, callee: Callee, x: Any) -> Deferred | None:
-    if callee.role == "sigmoid":
-        return Branch(frame, computed(x)).then(callee, function="sigmoid")
-    if not isinstance(x, Sum) or callee.args or callee.kwargs:
-        return None
-    form = x.form_of(callee.function, x.is_shared)
-    return _NormedSum(x, callee.function, form) if form and is_bare(form) else None
-
-
-def _on_product(frame: Frame, left: Any, right: Any) -> _Modulated | None:
-    for gate, x in ((left, right), (right, left)):
-        if isinstance(gate, Branch) and gate.is_gate and gate.function == "sigmoid":
-            return _modulated(frame, x, gate.gate(), True)
+def on_product(plan: Plan, left: Operand, right: Operand) -> Operand | None:
+    for x, factor in ((left, right), (right, left)):
+        if not isinstance(x, (Normed, _NormedSum)) or not plan.wants(KIND):
+            continue
+        if isinstance(factor, _OnePlus) and _takes(plan, x, factor.facts):
+            return _modulated(x, factor.scale, False) if plan.in_order(factor.scale) else None
+        if isinstance(factor, Branch) and factor.is_gate and factor.function == "sigmoid":
+            if _takes(plan, x, factor.facts) and (factor.linear or plan.in_order(factor.input)):
+                return _modulated(x, factor.past_linear(plan).input, True)
     return None
 
 
-def _times_one_plus(
-    frame: Frame, defer: int, x: Any, scale: Any, one: Any, one_first: bool, x_first: bool
-) -> Any:
-    """`x * (1 + scale)`, in any order."""
-    x = taken(x)
-    if KIND in frame.kinds and (result := _modulated(frame, x, scale, False)):
-        return calls.handed(frame, defer, result)
-    factor = one + scale if one_first else scale + one
-    return computed(x) * factor if x_first else factor * computed(x)
+def on_sum(plan: Plan, left: Operand, right: Operand) -> Operand | None:
+    for x, other in ((left, right), (right, left)):
+        if isinstance(x, _Modulated) and (shift := plan.dense(other, parameter=True)):
+            if plan.spreads(shift, x.facts, whole_rows=True) and plan.in_order(shift):
+                return x.compute(plan, shift)
+    return None
 
 
-def _one_plus(node: ast.expr) -> tuple[ast.expr, ast.expr, ast.expr] | None:
-    """The scale, the one, and whether that comes first. An index moves on to the scale."""
+def _takes(plan: Plan, x: Normed | _NormedSum, scale: Facts) -> bool:
+    formula = x.norm.formula
+    if not x.norm.is_bare:
+        plan.left(KIND, "its norm has a weight of its own", for_good=True)
+        return False
+    if not x.norm.joins or not plan.spreads(scale, x.facts, whole_rows=True):
+        return False
+    source = x.input if isinstance(x, Normed) else x.total.facts
+    # A norm with a wider result than torch's has digits that the kernel's result would lack.
+    plan.autocast(source)
+    usual = checks.torch_out_dtype(formula.center, source.dtype, source.device)
+    if torch.promote_types(usual, formula.out_dtype) != usual:
+        return False
+    if not isinstance(x, Normed):
+        return True
+    if x.swaps or not (formula.layout == "dense" or plan.in_order(x.input)):
+        return False
+    return plan.pays(KIND, x.facts, x.norm.work.plus(_MODULATION))
+
+
+def _modulated(x: Normed | _NormedSum, scale: Dense, sigmoid: bool) -> _Modulated:
+    like = x.facts
+    dtype = torch.promote_types(like.dtype, scale.dtype)
+    return _Modulated(Facts(like.shape, dtype, like.ndim, like.device), x, scale, sigmoid)
+
+
+def _one_plus(one_first: bool, plan: Plan, scale: Value, one: Value) -> Operand:
+    if plan.wants(KIND) and (dense := plan.dense(scale, parameter=True)):
+        return _OnePlus(dense, dense, one)
+    return plan.expression("({1} + {0})" if one_first else "({0} + {1})", scale, one)
+
+
+def match(node: ast.expr, body: Body) -> Match | None:
+    """`1 + scale`. An index moves on to the scale."""
     match node:
         case ast.BinOp(ast.Constant(1) as one, ast.Add(), scale):
-            return scale, one, ast.Constant(True)
-        case ast.BinOp(scale, ast.Add(), ast.Constant(1) as one):
-            return scale, one, ast.Constant(False)
-        case ast.Subscript(inner, index) if found := _one_plus(inner):
-            return ast.Subscript(found[0], index, ast.Load()), *found[1:]
-    return None
-
-
-def _match(node: ast.expr, body: Body) -> Site | None:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-        if found := _one_plus(node.right):
-            return Site(_times_one_plus, [node.left, *found, ast.Constant(True)], (), [node.left])
-        # The scale is then read after the other factor, which must not be able to change it.
-        apart = flow.reads(node.left) & flow.reads(node.right) <= {body.self}
-        if (found := _one_plus(node.left)) and flow.is_pure(node.left) and apart:
-            return Site(
-                _times_one_plus, [node.right, *found, ast.Constant(False)], (), [node.right]
+            return Match(
+                "one plus", functools.partial(_one_plus, True), [scale, one], needs="taker"
             )
+        case ast.BinOp(scale, ast.Add(), ast.Constant(1) as one):
+            return Match(
+                "one plus", functools.partial(_one_plus, False), [scale, one], needs="taker"
+            )
+        case ast.Subscript(inner, index, ast.Load()) if found := match(inner, body):
+            scale, one = found.arguments
+            indexed = ast.copy_location(ast.Subscript(scale, index, ast.Load()), node)
+            return found._replace(arguments=[indexed, one])
     return None
-
-
-def products(outline: Outline) -> list[Step]:
-    """The sites that multiply by one plus a scale, or by a sigmoid."""
-    found = [step for step in outline.steps if step.function is _times_one_plus]
-    for step in outline.steps:
-        if any(roles.beneath_wrappers(each) == "sigmoid" for each in step.callees):
-            found += [taker for taker in step.takers if taker.function is calls.multiply]
-    return found
-
-
-def _examine(outline: Outline) -> list[Finding]:
-    nodes = [step.node for step in products(outline)]
-    found = [
-        norm
-        for step in outline.steps
-        if step.function is calls.call and any(taker.node in nodes for taker in step.takers)
-        for norm in filter(norms.takes_sums, step.callees)
-    ]
-    bare = [norm for norm in found if next(norm.parameters(), None) is None]
-    if bare and all(map(is_hooked, bare)):
-        return [Finding(KIND, True, "its norm has a hook, so it is called", idle=True)]
-    reason = "" if bare else "its norm has a weight of its own"
-    return [Finding(KIND, bool(bare), reason)] if found else []
-
-
-RULE = Rule((KIND,), _match, _on_call, _examine, _on_product)

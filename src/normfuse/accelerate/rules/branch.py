@@ -1,137 +1,192 @@
-"""A linear layer and a dropout wait for what follows, which may take over the bias and the mask."""
+"""A linear layer and a dropout wait for what follows, which may take over the bias and the mask.
 
-from collections.abc import Sequence
+    h = self.dense(x)               h = Branch(x, dense)
+    h = self.dropout(h)             h = Branch(x, dense, p)
+
+A linear layer of any class saves its input's recipe, if that has one, in place of the input.
+"""
+
+import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from normfuse.accelerate.plan.costs import Work
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Plan
+from normfuse.accelerate.recognize import children
+from normfuse.accelerate.recognize.callees import FUNCTIONS, GATES, GELUS, Callee
+from normfuse.ops.activation import Activation
+from normfuse.runtime import recompute
+from normfuse.runtime.watchers import PLAIN
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.plan import devices, limits, overwritten
-from normfuse.accelerate.recognize.roles import GATES, Callee
-from normfuse.accelerate.rewrite.deferred import Deferred, computed
-from normfuse.accelerate.rewrite.engine import Frame, Rule
-from normfuse.ops.declaration import KERNEL_DTYPES
-from normfuse.runtime import activation
-
-# The live results of activations: true for a kernel's, which a linear layer need not save.
-activated = WeakIdKeyDictionary()
-GATED = "gated"  # in place of True, for the product of a gated MLP
+DROPOUT = Work(2, 3.0)  # torch's CPU draws its mask on one thread
 
 
-@dataclass(eq=False)
-class Branch(Deferred):
+class Linear(NamedTuple):
+    weight: Value
+    bias: Value | None
+    consumes: bool  # whether it saves a recipe
+
+    def of(self, plan: Plan, x: Value, bias: Value | None) -> Value:
+        through = [recompute.consume] * self.consumes
+        return plan.call(*through, FUNCTIONS["linear"], x, self.weight, bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Pending):
     """`dropout(function(linear(input)))`, where any of the three may be absent."""
 
-    frame: Frame
-    input: Tensor
-    linear: Any = None
+    TAKERS = frozenset(["call", "sum", "product"])
+
+    input: Dense
+    linear: Linear | None = None
     function: str = "identity"
     dropout_p: float = 0.0
     written: tuple[Callee, ...] = ()  # the calls after the linear layer
-    after_norm: bool = False  # whether `input` is an add norm's result that nobody else has seen
+    kind: str = "mlp"  # that a kernel for it alone would be put down to
+    is_saved: bool = False  # whether backward keeps the input in any case
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.input.shape
-        return (*shape[:-1], self.linear.weight.shape[0]) if self.linear else tuple(shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return (self.linear and swap.autocast_dtype(self.input.device)) or self.input.dtype
-
-    @property
-    def requires_grad(self) -> bool:
-        parameters = self.linear.parameters() if self.linear else ()
-        return self.input.requires_grad or any(each.requires_grad for each in parameters)
-
-    def then(self, callee: Callee, **changes: Any) -> "Branch":
-        return replace(self, written=(*self.written, callee), **changes)
-
-    def without_bias(self) -> tuple[Tensor, Tensor | None]:
-        """The product, and the bias that is yet to be added to it."""
-        if self.linear is None:
-            return self.input, None
-        return self._product(None), self.linear.bias
+    def then(self, callee: Callee) -> "Branch":
+        written = (*self.written, callee)
+        if callee.role == "dropout":
+            return replace(self, written=written, dropout_p=callee.dropout_p)
+        return replace(self, written=written, function=callee.role)
 
     @property
     def is_gate(self) -> bool:
         return self.function in GATES and not self.dropout_p
 
-    def gate(self) -> Tensor:
-        """The argument of the function."""
-        if self.linear:
-            self.input, self.linear = self._product(self.linear.bias), None
-        return self.input
+    @property
+    def can_wait(self) -> bool:
+        return self.is_gate and not self.linear
 
-    def settle(self) -> Sequence[Tensor] | None:
-        return [self.gate()] if self.is_gate else None
+    def trains(self, plan: Plan) -> bool:
+        return plan.trains(self.input.value, *self.linear[:2] if self.linear else ())
 
-    def compute(self) -> Tensor:
-        if self.after_norm:
-            return self.run("residual")
-        # A linear layer would save a lone dropout's input, which stock leaves free to change.
-        alone = self.linear is None and self.function == "identity"
-        wanted = "mlp" in self.frame.kinds and (not alone or self.input in activated)
-        return self.run("mlp" if wanted else None)
+    def is_contiguous(self, plan: Plan) -> bool:
+        return bool(self.linear) or plan.is_contiguous(self.input)
 
-    def run(self, kind: str | None) -> Tensor:
-        """On the kernel, if that pays and there is a kind of work to put it down to."""
-        module, function, p = self.frame.module, self.function, self.dropout_p
-        # The kernel's result is contiguous, and stock's has its input's strides.
-        if kind and (self.linear or self.input.is_contiguous()):
-            on_cpu = not devices.on_gpu(self.input)
-            # A GPU's own GELU runs at memory speed. What is left to win is a mask, or memory.
-            gains = on_cpu or p > 0 or (torch.is_grad_enabled() and self.requires_grad)
-            if gains and limits.activation_pays(module, self.shape, on_cpu, function, p):
-                x, bias = self.without_bias()
-                x = x if function == "identity" else overwritten.safe_to_save(x)
-                result = activation.activate(x, bias, function, p)
-                activated[result] = True
-                if kind == "mlp":
-                    swap.note(module, kind)
-                return result
-        result = self._product(self.linear.bias) if self.linear else self.input
-        for callee in self.written:
-            result = callee.function(result, *callee.args, **callee.kwargs)
-        return result
+    def without_bias(self, plan: Plan) -> tuple[Value, Value | None]:
+        """The product, and the bias that is yet to be added to it."""
+        if self.linear is None:
+            return self.input.value, None
+        return self.linear.of(plan, self.input.value, None), self.linear.bias
 
-    def _product(self, bias: Tensor | None) -> Tensor:
-        if activated.get(self.input):
-            swap.note(self.frame.module, "mlp")
-        return activation.linear(self.input, self.linear.weight, bias)
+    def past_linear(self, plan: Plan) -> "Branch":
+        """With the linear layer computed."""
+        if self.linear is None:
+            return self
+        y = plan.once(self.linear.of(plan, self.input.value, self.linear.bias))
+        return replace(self, input=fresh(self.facts, y), linear=None)
+
+    def compute(self, plan: Plan) -> Value:
+        if self._pays(plan):
+            return self._fused(plan)
+        result = self.input.value
+        result = self.linear.of(plan, result, self.linear.bias) if self.linear else result
+        return functools.reduce(lambda x, callee: callee.called(plan, x), self.written, result)
+
+    def _pays(self, plan: Plan) -> bool:
+        """Where there is a dropout, the answer may not depend on the grad mode."""
+        function, p, on_gpu = self.function, self.dropout_p, plan.on_gpu(self.facts)
+        is_gelu, kind = function in GELUS.values(), self._reported
+        if not (self.written and plan.wants(self.kind)) or function == "sigmoid":
+            return False
+        if function == "silu" or (function == "relu" and not p):
+            name = {"silu": "SiLU", "relu": "ReLU"}[function]
+            plan.left(kind, f"it has {name}, with no gate that a kernel takes", for_good=True)
+        elif on_gpu and not is_gelu:
+            plan.left(kind, "on a GPU, ReLU and dropout are left to torch")
+        elif not self.is_contiguous(plan):  # as the kernel's result would be
+            plan.left(kind, "its activation's input is not contiguous")
+        else:
+            # torch's own GELU runs at memory speed. What is left to win is memory.
+            operators = self.written[0].operators if function != "identity" else 0
+            work = Work(operators, 0.3 * max(operators - 1, 0.03), saves=is_gelu)
+            return plan.pays(kind, self.facts, work.plus(DROPOUT) if p else work, drops=p > 0)
+        return False
+
+    @property
+    def _reported(self) -> str | None:
+        """A dropout on its own makes no MLP."""
+        return self.kind if self.function != "identity" or self.is_saved else None
+
+    def _fused(self, plan: Plan) -> Value:
+        plan.fused(self._reported)
+        function, p = self.function, self.dropout_p
+        x, bias = self.without_bias(plan)
+        if function != "identity" and not self.linear:
+            x = plan.saved(self.input)
+        if function == "relu" and not self.linear:  # stock saves its result, and not its input
+            x, function = self.written[0].called(plan, self.input.value), "identity"
+        kernel = plan.kernel(Activation, (function, p), self.facts)
+        keeps = self.function != "identity" or self.is_saved
+        if keeps or (not (self.linear or self.input.is_fresh) and plan.has_recipe(x)):
+            return plan.remade(kernel, self.facts, x, bias, drops=p > 0)
+        return plan.run(kernel, x, bias)
 
 
-def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
-    if callee.role == "identity":
-        return x
+def fresh(like: Facts, value: Value) -> Dense:
+    return Dense(like.shape, like.dtype, like.ndim, like.device, value, is_fresh=True)
+
+
+def of(plan: Plan, x: Operand) -> Branch | None:
+    """With nothing in it yet."""
+    return (dense := plan.dense(x)) and Branch(dense, dense)
+
+
+def as_branch(plan: Plan, x: Operand) -> Branch | None:
+    """With any linear layer and dropout that an add norm can take over."""
+    return x if isinstance(x, Branch) and x.function == "identity" else of(plan, x)
+
+
+def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
+    if callee.plays("identity"):
+        return plan.real(x) if isinstance(x, Pending) and x.holder else x
     if callee.role == "linear":
-        x = computed(x)
-        return Branch(frame, x, callee.function) if _fits(callee.function, x) else None
-    if callee.role != "dropout":
+        return _linear(plan, callee, plan.real(x))
+    if not callee.plays("dropout") or not (plan.wants("mlp") or plan.wants("residual")):
         return None
-    if isinstance(x, Branch) and not x.dropout_p:
-        return x.then(callee, dropout_p=callee.dropout_p)
-    if callee.in_place:
+    branch = x if isinstance(x, Branch) and not x.dropout_p else of(plan, x)
+    # In place, it must reach anyone else who holds its input.
+    if branch and callee.in_place and (branch.is_saved or not (branch.linear or branch.written)):
         return None
-    return Branch(frame, computed(x)).then(callee, dropout_p=callee.dropout_p)
+    return branch and branch.then(callee)
 
 
-def _fits(linear: Any, x: Tensor) -> bool:
-    """Whether the layer is sure to accept x. If not, it is called, and raises on its own line."""
-    weight, bias = linear.weight, linear.bias
-    if weight.ndim != 2 or weight.shape[1] != x.shape[-1] or 0 in weight.shape:
-        return False
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return False
-    dtypes = KERNEL_DTYPES if swap.autocast_dtype(x.device) else (x.dtype,)
-    return all(
-        each.dtype in dtypes and each.device == x.device and each.layout is torch.strided
-        for each in (weight, bias)
-        if each is not None
-    )
+def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
+    linear = _parameters(plan, callee) if callee.is_plain else None
+    # A frozen weight needs no input for backward.
+    consumes = plan.has_recipe(x) and (not linear or plan.holds("{}.requires_grad", linear.weight))
+    if consumes:
+        plan.fused("recompute")
+    if linear and linear.bias and plan.goes_to(*Branch.TAKERS):
+        if (plan.wants("mlp") or plan.wants("residual")) and (input := plan.dense(x)):
+            if facts := _result(plan, input, linear.weight, linear.bias):
+                return Branch(facts, input, linear._replace(consumes=consumes))
+    if linear and callee.child and not callee.child.is_tracked:
+        return linear._replace(consumes=consumes).of(plan, x, linear.bias)
+    return callee.called(plan, x, [recompute.consume]) if consumes else None
 
 
-RULE = Rule(("mlp", "residual"), on_call=_on_call)
+def _parameters(plan: Plan, callee: Callee) -> Linear | None:
+    """Of a plain `nn.Linear`, if they are ordinary tensors."""
+    if callee.child is None:
+        return None
+    weight = children.attribute(plan, callee.child, "weight")
+    bias = children.optional(plan, callee.child, "bias")
+    plain = all(plan.holds("type({}) in {}", each, PLAIN) for each in (weight, bias) if each)
+    return Linear(weight, bias, False) if plain else None
+
+
+def _result(plan: Plan, x: Dense, weight: Value, bias: Value) -> Facts | None:
+    """If the layer is sure to accept x. If not, it runs at once, and raises on its own line."""
+    w, b = (plan.dense(each, parameter=True) for each in (weight, bias))
+    if not (w and b and x.device == w.device == b.device):
+        return None
+    autocast = plan.autocast(x)
+    if not (autocast or x.dtype == w.dtype == b.dtype):
+        return None
+    if not plan.holds("{} == {} + {}[-1:] and {}.ndim == 1", w.shape, b.shape, x.shape, bias):
+        return None
+    return Facts(plan.let("{}[:-1] + {}", x.shape, b.shape), autocast or x.dtype, x.ndim, x.device)

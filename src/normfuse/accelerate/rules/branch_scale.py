@@ -1,78 +1,42 @@
-"""A factor on a branch waits for the addition: DiT's gate, or LayerScale inline or as a child."""
+"""A factor on a branch waits for the addition: DiT's gate, or a layer scale inline or as a child.
 
-from typing import Any
+h = gate * self.fc(x)       h = Scaled(Branch(x, fc), gate)
+"""
 
 import torch
-from torch import Tensor, nn
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.probe import probing, stock
-from normfuse.accelerate.probe.audit import Audit
-from normfuse.accelerate.probe.probing import Declined
-from normfuse.accelerate.probe.spying import Memo, Spy
-from normfuse.accelerate.recognize import roles
-from normfuse.accelerate.recognize.roles import Callee
-from normfuse.accelerate.rewrite.calls import is_operand
-from normfuse.accelerate.rewrite.deferred import Deferred, computed
-from normfuse.accelerate.rewrite.engine import Frame, Rule
-from normfuse.accelerate.rules import sums
-from normfuse.accelerate.rules.sums import Scaled
-from normfuse.runtime.private.modules import is_leaf
-
-_layer_scales = Memo[tuple[str]]()
+from normfuse.accelerate.plan.planning import Facts, Operand, Plan
+from normfuse.accelerate.recognize.callees import Callee
+from normfuse.accelerate.rules.branch import as_branch
+from normfuse.accelerate.rules.sums import KIND, Scaled
 
 
-def _is_plain(x: object) -> bool:
-    return type(x) is nn.Parameter or swap.served(x)
-
-
-def _on_product(frame: Frame, left: Any, right: Any) -> Scaled | None:
-    if not all(isinstance(each, Deferred) or _is_plain(each) for each in (left, right)):
+def on_product(plan: Plan, left: Operand, right: Operand) -> Operand | None:
+    if not (plan.goes_to("sum") and plan.wants(KIND)):
         return None
-    for x, scale, scale_first in ((right, left, True), (left, right, False)):
-        if is_operand(frame, x) and torch.Size(scale.shape).numel() < torch.Size(x.shape).numel():
-            return _scaled(frame, x, computed(scale), scale_first)
+    a, b = (plan.facts(each, parameter=True) for each in (left, right))
+    if not (a and b):
+        return None
+    if plan.holds("{}.numel() < {}.numel()", a.shape, b.shape):
+        return _scaled(plan, right, left, True)
+    return (
+        _scaled(plan, left, right, False)
+        if plan.holds("{}.numel() > {}.numel()", a.shape, b.shape)
+        else None
+    )
+
+
+def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
+    if callee.plays("scale") and callee.scale and plan.goes_to("sum", "call") and plan.wants(KIND):
+        return _scaled(plan, x, callee.scale, False)
     return None
 
 
-def _scaled(frame: Frame, x: Any, scale: Tensor, scale_first: bool) -> Scaled | None:
-    branch = sums.as_branch(frame, x)
-    scale = scale.view_as(scale) if type(scale) is nn.Parameter else scale
-    fits = sums.spreads(scale, branch.shape, branch.input.device) and swap.in_order(scale)
-    return Scaled(branch, scale, scale_first) if fits else None
-
-
-def _on_call(frame: Frame, callee: Callee, x: Any) -> Scaled | None:
-    child = callee.function
-    if callee.role != "other" or callee.args or callee.kwargs or not isinstance(child, nn.Module):
+def _scaled(plan: Plan, x: Operand, factor: Operand, scale_first: bool) -> Scaled | None:
+    scale, branch = plan.dense(factor, parameter=True), as_branch(plan, x)
+    if not (
+        scale and branch and plan.spreads(scale, like := branch.facts) and plan.in_order(scale)
+    ):
         return None
-    forward = type(child).forward
-    if swap.handler_of(child) or not is_leaf(child) or stock.is_torchs(forward):
-        return None
-    found, attributes = _layer_scales.get(child, forward, None, _probe)
-    if isinstance(found, str) or not roles.is_plain(child):
-        return None
-    scale = attributes[found[0]]
-    return _scaled(frame, x, scale, False) if _is_plain(scale) else None
-
-
-def _probe(spy: Spy, call: None) -> tuple[str]:
-    """The name of the tensor, if the forward is its input times that and nothing else."""
-    x, scale, names = probing.noise(3, 8), probing.noise(8, seed=1), list[str]()
-
-    def substitute(path: str, value: object) -> Tensor:
-        if not isinstance(value, Tensor):
-            raise Declined(f"it reads {path}")
-        names.append(path)
-        return scale
-
-    audit = Audit(frozenset(["mul"]))
-    forward = spy.method(audit, substitute)
-    with probing.unchanged(x, scale), audit:
-        y = forward(x)
-    if len(names) != 1 or audit.numbers or not torch.equal(y, x * scale):
-        raise Declined("it is no LayerScale")
-    return (names[0],)
-
-
-RULE = Rule(("residual",), on_call=_on_call, on_product=_on_product)
+    dtype = torch.promote_types(like.dtype, scale.dtype)
+    return Scaled(Facts(like.shape, dtype, like.ndim, like.device), branch, scale, scale_first)

@@ -1,56 +1,39 @@
-"""GroupNorm, then SiLU: one kernel, which saves the norm's input alone."""
+"""GroupNorm, then SiLU: one kernel, which saves the norm's input alone.
+
+self.act(self.norm(x))      group_norm(x, ..., activation="silu")
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor
-
-from normfuse.accelerate import swap
-from normfuse.accelerate.recognize import group_norms, roles
-from normfuse.accelerate.recognize.group_norms import KIND
-from normfuse.accelerate.recognize.roles import Callee
-from normfuse.accelerate.rewrite.deferred import Deferred, computed
-from normfuse.accelerate.rewrite.engine import Frame, Rule
-from normfuse.accelerate.rewrite.outline import Outline
-from normfuse.accelerate.swap import Finding
-from normfuse.runtime.private.modules import is_hooked
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Dense, Operand, Pending, Plan
+from normfuse.accelerate.recognize import group_norms
+from normfuse.accelerate.recognize.callees import Callee
+from normfuse.accelerate.recognize.group_norms import KIND, Groups
 
 
-@dataclass(eq=False)
-class _Grouped(Deferred):
-    input: Tensor
-    norm: Any
+@dataclass(frozen=True, eq=False)
+class _Grouped(Pending):
+    TAKERS = frozenset(["call"])
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.input.shape)
+    input: Dense
+    callee: Callee
+    groups: Groups
 
-    def compute(self) -> Tensor:
-        y: Tensor = self.norm(self.input)
+    def compute(self, plan: Plan) -> Value:
+        return self.callee.called(plan, self.input.value)
+
+
+def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
+    if isinstance(x, _Grouped) and callee.plays("silu"):
+        if y := x.groups.run(plan, x.input, "silu"):
+            plan.fused(KIND, "a SiLU that follows is fused too")
         return y
-
-
-def _on_call(frame: Frame, callee: Callee, x: Any) -> Any:
-    if isinstance(x, _Grouped) and callee.role == "silu":
-        swap.note(frame.module, KIND)
-        swap.note(x.norm, KIND)
-        return group_norms.run(x.norm, x.input, "silu")
-    norm = callee.function
-    if group_norms.is_torchs(norm) and roles.is_plain(norm) and not (callee.args or callee.kwargs):
-        return _Grouped(x, norm) if group_norms.takes(norm, x := computed(x)) else None
+    child = callee.child
+    if not (child and child.is_plain and child.forward is group_norms.FORWARD) or callee.arguments:
+        return None
+    if plan.goes_to("call") and plan.wants(KIND) and (input := plan.dense(x)):
+        return (groups := group_norms.groups(plan, child, input)) and _Grouped(
+            input, input, callee, groups
+        )
     return None
-
-
-def _examine(outline: Outline) -> list[Finding]:
-    pairs = [
-        (norm, activation)
-        for step in outline.steps
-        for norm, activation in step.handovers()
-        if group_norms.is_torchs(norm) and roles.beneath_wrappers(activation) == "silu"
-    ]
-    if pairs and all(is_hooked(norm) for norm, _ in pairs):
-        return [Finding(KIND, True, "its norm has a hook, so its SiLU runs apart", idle=True)]
-    return [Finding(KIND, True, "a SiLU that follows is fused too")] if pairs else []
-
-
-RULE = Rule((KIND,), on_call=_on_call, examine=_examine)

@@ -1,125 +1,47 @@
-"""`y = self.norm(h)`, and later `h += branch`: the fused norm must save a copy of `h`."""
+"""A tensor that the forward changes later is marked, so that a kernel saves a copy of it.
+
+y = self.norm(h)        y = self.norm(mark(h))
+h += branch             h += branch
+"""
 
 import ast
-import functools
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import nn
 
+from normfuse.accelerate import marks
 from normfuse.accelerate.plan import overwritten
-from normfuse.accelerate.recognize import norms, roles
-from normfuse.accelerate.rewrite import calls, flow
-from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.rewrite.outline import Outline
-from normfuse.accelerate.swap import Finding, served
-
-KIND = "in_place"  # it protects the other kinds, and is not reported
-# Methods whose result may share its tensor's memory.
-_VIEWS = frozenset(
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim "
-    "narrow select chunk split unbind expand detach contiguous to type_as float t".split()
-)
-_Values = dict[str, frozenset[object]]  # by variable: tokens for the tensors that it may hold
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Plan
+from normfuse.accelerate.recognize import callees
+from normfuse.accelerate.rewrite import flow
+from normfuse.accelerate.rewrite.engine import Body
+from normfuse.accelerate.rewrite.links import Match
+from normfuse.accelerate.rules import expressions
 
 
-def _mark(frame: Frame, defer: int, value: Any) -> Any:
-    if frame.kinds and torch.is_grad_enabled() and served(value):
-        overwritten.mark(value)
-    return value
+def _mark(plan: Plan, x: Value, function: Value) -> Value:
+    if plan.assumed and isinstance(child := plan.peek(function), nn.Module):
+        if any(_may_save_its_input(plan, each) for each in child.modules()):
+            plan.fused(marks.PROTECTION)
+    return plan.call(overwritten.mark, x)
 
 
-def _base(node: ast.expr) -> str | None:
-    """The variable of which an expression may be a view."""
-    match node:
-        case ast.Call(func=ast.Attribute(holder, name)) if name in _VIEWS:
-            return _base(holder)
-        case ast.Attribute(holder) | ast.Subscript(holder):
-            return _base(holder)
-    return node.id if isinstance(node, ast.Name) else None
+def _may_save_its_input(plan: Plan, module: nn.Module) -> bool:
+    """Whether the module's fused form does, where stock may not."""
+    role = callees.callee(plan, plan.let("{}", module), (), ()).role
+    own = (
+        isinstance(module, (nn.MultiheadAttention, nn.GroupNorm)) or "Norm" in type(module).__name__
+    )
+    return role in ("norm", *callees.GATES) or (own and "Batch" not in type(module).__name__)
 
 
-def _changed(node: ast.AST) -> list[ast.expr]:
-    """The expressions that a node changes in place."""
-    match node:
-        case ast.AugAssign(target) | (ast.Subscript(ctx=ast.Store()) as target):
-            return [target]
-        case ast.Call(function, arguments, keywords):
-            named = {keyword.arg: keyword.value for keyword in keywords}
-            found = [named["out"]] if "out" in named else []
-            if isinstance(function, ast.Attribute) and function.attr.endswith("_"):
-                found += [function.value, *arguments[: flow.root(function) in ("torch", "F")]]
-            return [*found, *arguments[: "inplace" in named]]
-    return []
-
-
-class _Aliases:
-    """Finds the arguments of calls whose memory the same function may change afterwards."""
-
-    def __init__(self, function: ast.FunctionDef) -> None:
-        self.found: set[ast.expr] = set()
-        self._passed: dict[object, set[ast.expr]] = defaultdict(set)
-        self._block(function.body, {})
-
-    def _block(self, statements: Sequence[ast.stmt], values: _Values) -> _Values:
-        values = dict(values)
-        for statement in statements:
-            if blocks := flow.blocks(statement):
-                for block in blocks * (2 if isinstance(statement, flow.LOOPS) else 1):
-                    for name, held in self._block(block, values).items():
-                        values[name] = held | values.get(name, {name})
-            else:
-                self._statement(statement, values)
-        return values
-
-    def _statement(self, statement: ast.stmt, values: _Values) -> None:
-        def held(node: ast.expr) -> frozenset[object]:
-            name = _base(node)
-            return values.get(name, frozenset([name])) if name else frozenset([object()])
-
-        for node in flow.in_order(statement):
-            if isinstance(node, ast.Call):
-                for argument in (*node.args, *(keyword.value for keyword in node.keywords)):
-                    for token in held(argument):
-                        self._passed[token].add(argument)
-            for token in (token for target in _changed(node) for token in held(target)):
-                self.found |= self._passed[token]
-        if isinstance(statement, ast.Assign):
-            sources = getattr(statement.value, "elts", [statement.value])
-            tokens = frozenset[object]().union(*map(held, sources))
-            for target in statement.targets:
-                for each in getattr(target, "elts", [target]):
-                    if isinstance(each, ast.Name):
-                        values[each.id] = tokens
-
-
-@functools.lru_cache(maxsize=1)
-def _overwritten_arguments(function: ast.FunctionDef) -> set[ast.expr]:
-    return _Aliases(function).found
-
-
-def _match(node: ast.expr, body: Body) -> Site | None:
-    if node not in _overwritten_arguments(body.tree) or _base(node) == body.self:
+def match(node: ast.expr, body: Body) -> Match | None:
+    if node not in body.flow.overwritten or flow.base(node) == body.self:
         return None
     call = body.parents[node]
     call = body.parents[call] if isinstance(call, ast.keyword) else call
-    if isinstance(call, ast.Call) and calls.may_be_child(call.func, body):
-        return Site(_mark, [node], callees=[call.func])
+    if isinstance(call, ast.Call) and not isinstance(node, ast.Starred):
+        if expressions.may_be_child(call.func, body) or expressions.is_known(call.func):
+            function = ast.copy_location(ast.parse(ast.unparse(call.func), mode="eval").body, node)
+            return Match("mark", _mark, [node, function], gives=False)
     return None
-
-
-def _saves_its_input(module: nn.Module) -> bool:
-    """Whether the module's fused form does, where stock may not."""
-    gelu = roles.beneath_wrappers(module) in roles.GELUS.values()
-    return gelu or isinstance(module, nn.MultiheadAttention) or norms.is_norm(module)
-
-
-def _examine(outline: Outline) -> list[Finding]:
-    children = [each for step in outline.steps if step.function is _mark for each in step.callees]
-    inside = (m for child in children if isinstance(child, nn.Module) for m in child.modules())
-    return [Finding(KIND, True)] if any(map(_saves_its_input, inside)) else []
-
-
-RULE = Rule((KIND,), _match, examine=_examine)

@@ -6,6 +6,7 @@ registry is not changed.
 
 import ast
 import dis
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -14,19 +15,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normfuse.accelerate import attention, swap
-from normfuse.accelerate.probe import probing, stock
+from normfuse.accelerate import attention, foreign, marks
+from normfuse.accelerate.marks import Finding
+from normfuse.accelerate.plan.devices import autocast_dtype, is_supported
+from normfuse.accelerate.plan.guards import Value
+from normfuse.accelerate.plan.planning import Plan
+from normfuse.accelerate.probe import running, stock
 from normfuse.accelerate.probe.audit import ARITHMETIC, Audit
-from normfuse.accelerate.probe.probing import noise
-from normfuse.accelerate.probe.spying import Memo, Spy, refuse_tensors
+from normfuse.accelerate.probe.memo import Memo
+from normfuse.accelerate.probe.running import noise
+from normfuse.accelerate.probe.sandbox import Sandbox, refuse_tensors, signature
 from normfuse.accelerate.rewrite import flow
-from normfuse.accelerate.rewrite.engine import Body, Frame, Rule, Site
-from normfuse.accelerate.swap import served
+from normfuse.accelerate.rewrite.engine import Body
+from normfuse.accelerate.rewrite.links import Effect, Match
 from normfuse.runtime.private.calls import UnobservingMode
 
-NAME = "ALL_ATTENTION_FUNCTIONS"
+SORT = "registry"
 KEYWORD = "normfuse_request"
-_SDPA = "transformers.integrations.sdpa_attention"
+_FUSED = Finding("attention", True)
 _EAGER_PARAMETERS = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout"}
 _EAGER_OPERATIONS = ARITHMETIC | {"matmul", "transpose", "softmax", "dropout", "contiguous"}
 
@@ -45,9 +51,11 @@ class Request:
     calls: int = 0  # of the attention function
 
 
-def attend(frame: Frame, defer: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _attend(module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(module, query, key, value, attention_mask, dropout=..., scaling=..., ...)`."""
-    request, module = kwargs.pop(KEYWORD, None), frame.module
+    if (request := kwargs.pop(KEYWORD, None)) is None and not module.training:
+        if module.__dict__[marks.MARK].drops is None:
+            return function(*args, **kwargs)
     options = dict(kwargs)
     operands = [*args[1:], *([options.pop("attention_mask")] if "attention_mask" in kwargs else [])]
     usual = len(operands) == 4 and args[0] is module
@@ -57,9 +65,9 @@ def attend(frame: Frame, defer: int, function: Any, /, *args: Any, **kwargs: Any
             if not usual or operands[3] is not None:
                 raise RuntimeError("normfuse: unpad does not know this call of an attention")
             return _packed(module, function, request, operands[:3], options), None
-    if usual and "attention" in frame.kinds:
+    if usual and "attention" in marks.mark_of(module):
         if (result := _fused(module, function, request, operands, options)) is not None:
-            swap.note(module, "attention")
+            marks.note(module, _FUSED)
             return result
     return function(*args, **kwargs)
 
@@ -68,8 +76,8 @@ def _dropout_p(
     module: nn.Module, function: Any, request: Request | None, qkv: list[Any], options: Any
 ) -> float | None:
     """The rate, if the function is plain attention and these are ordinary operands."""
-    p, sdpa = options.get("dropout"), stock.home(function) == _SDPA
-    if p is None or options.get("scaling") is None or not all(map(served, qkv)):
+    p, sdpa = options.get("dropout"), stock.home(function) == foreign.SDPA_MODULE
+    if p is None or options.get("scaling") is None or not all(map(is_supported, qkv)):
         return None
     if qkv[0].ndim != 4 or not (sdpa or is_standard(module, function)):
         return None
@@ -77,7 +85,8 @@ def _dropout_p(
         return 0.0
     if module.training or (sdpa and p):  # eager code looks at `training`, and SDPA does not
         return float(p)
-    return swap.dropout_p(module, swap.is_verified(module) and has_dropout(module), False)
+    mark = marks.mark_of(module)
+    return marks.dropout_p(mark, mark.drops is not None and has_dropout(module), False)
 
 
 def _fused(
@@ -87,17 +96,17 @@ def _fused(
     if (p := _dropout_p(module, function, request, operands[:3], options)) is None:
         return None
     drops, scale = attention.drops_slowly(query, p), options["scaling"]
-    if stock.home(function) == _SDPA:
+    if stock.home(function) == foreign.SDPA_MODULE:
         if not drops:
             return None
         with _OurDropout():
             return function(module, *operands, **options | {"dropout": p})
-    if mask is not None and not (served(mask) and mask.dtype == query.dtype):
+    if mask is not None and not (is_supported(mask) and mask.dtype == query.dtype):
         return None
     if request is not None and (drops or (not p and _suits_sdpa(mask))):
         result = attention.in_place_of_eager(query, key, value, mask, p, scale=scale)
         return result.transpose(1, 2).contiguous(), None
-    if drops and query.dtype == torch.float32 and not swap.autocast_dtype(query.device):
+    if drops and query.dtype == torch.float32 and not autocast_dtype(query.device):
         result, weights = attention.with_weights(query, key, value, mask, p, scale)
         return result.transpose(1, 2).contiguous(), weights
     return None
@@ -111,8 +120,8 @@ def _packed(module: nn.Module, function: Any, request: Any, qkv: list[Any], opti
         and not request.windowed
         and given <= {"dropout", "scaling", *request.keywords}
     ):
-        swap.note(module, "attention")
-        sdpa = stock.home(function) == _SDPA
+        marks.note(module, _FUSED)
+        sdpa = stock.home(function) == foreign.SDPA_MODULE
         inner = attention.attend if sdpa else attention.in_place_of_eager
         return packing.attend(inner, *qkv, p, options["scaling"])
     # Any other function gets the padded tokens that it expects.
@@ -123,7 +132,7 @@ def _packed(module: nn.Module, function: Any, request: Any, qkv: list[Any], opti
 def _suits_sdpa(mask: Tensor | None) -> bool:
     if mask is None:
         return True
-    return mask.ndim > 1 and not probing.is_capturing() and not attention.hides_a_whole_row(mask)
+    return mask.ndim > 1 and not running.is_capturing() and not attention.hides_a_whole_row(mask)
 
 
 def has_dropout(module: nn.Module) -> bool:
@@ -141,13 +150,13 @@ class _OurDropout(UnobservingMode):
 
 def is_standard(module: nn.Module, eager: Any) -> bool:
     """Whether a function is dropout(softmax(q k * scaling + mask)) v, and nothing else."""
-    return inspect.isfunction(eager) and _eager.get(module, eager, None, _probe)[0] is True
+    return inspect.isfunction(eager) and _eager.get(module, eager, None, _probe).found is True
 
 
-def _probe(spy: Spy, call: None) -> bool:
-    if set(inspect.signature(spy.function).parameters) != {*_EAGER_PARAMETERS, "kwargs"}:
+def _probe(sandbox: Sandbox, call: None) -> bool:
+    if set(inspect.signature(sandbox.function).parameters) != {*_EAGER_PARAMETERS, "kwargs"}:
         return False
-    if any("kwargs" in step.argrepr for step in dis.get_instructions(spy.function)):
+    if any("kwargs" in step.argrepr for step in dis.get_instructions(sandbox.function)):
         return False
     q, k, v = noise(3, 2, 3, 5, 8).unbind()
     mask, factors = noise(2, 1, 5, 5, seed=1), noise(2, 3, 5, 5, seed=2)
@@ -156,26 +165,32 @@ def _probe(spy: Spy, call: None) -> bool:
         return x * (1 + p * factors) if training else x
 
     audit = Audit(_EAGER_OPERATIONS)
-    eager = spy.method(audit, refuse_tensors, {F.dropout: dropout})
-    spy.paths["training"] = None
+    eager = sandbox.method(audit, refuse_tensors, {F.dropout: dropout})
+    sandbox.paths["training"] = signature(sandbox.module.training)
     for given in (mask, None):
         with audit:
             got = eager(q, k, v, given, scaling=0.3, dropout=0.25)
         scores = q @ k.mT * 0.3 + (0 if given is None else given)
-        weights = dropout(scores.softmax(-1), 0.25, spy.module.training)
+        weights = dropout(scores.softmax(-1), 0.25, sandbox.module.training)
         expected = ((weights @ v).transpose(1, 2), weights)
-        if max(probing.distance(*pair) for pair in zip(got, expected, strict=True)) > 1e-5:
+        if max(running.distance(*pair) for pair in zip(got, expected, strict=True)) > 1e-5:
             return False
     return True
 
 
-def _match(node: ast.expr, body: Body) -> Site | None:
+def _decide(plan: Plan, function: Value) -> Value:
+    if not (plan.wants("attention") or plan.wants("unpad")):
+        return function
+    return plan.call(functools.partial, _attend, plan.module, function)
+
+
+def match(node: ast.expr, body: Body) -> Match | None:
     match node:
-        case ast.Call(ast.Name(id=name) as function, arguments, keywords) if name in body.locals:
+        case ast.Call(ast.Name(id=name) as function) if name in body.locals:
             assignments = (n for n in body.nodes if isinstance(n, (ast.Assign, ast.AnnAssign)))
-            if any(name in flow.writes(n) and NAME in flow.reads(n) for n in assignments):
-                return Site(attend, [function, *arguments], keywords)
+            if any(
+                name in flow.writes(n) and foreign.ATTENTION_REGISTRY in flow.reads(n)
+                for n in assignments
+            ):
+                return Match(SORT, _decide, [function], (), Effect.UNKNOWN, False, is_callee=True)
     return None
-
-
-RULE = Rule(("attention", "unpad"), _match)

@@ -45,11 +45,6 @@ def is_hooked(module: nn.Module) -> bool:
     ) and bool(hooks_of(module))  # fmt: skip
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether `module.compile()` was called, which leaves no public trace."""
-    return module.__dict__.get("_compiled_call_impl") is not None
-
-
 def is_leaf(module: nn.Module) -> bool:
     """`not any(module.children())`, without two generators on the path of every call."""
     return not module.__dict__["_modules"]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from normfuse import accelerate
-from normfuse.accelerate.probe.probing import distance
+from normfuse.accelerate.probe.running import distance
 from normfuse.tools.bench import bytes_alone, clocks
 from normfuse.tools.bench.memory import kept_bytes, profiled
 from normfuse.tools.bench.models import Work, twin

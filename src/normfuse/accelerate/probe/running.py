@@ -18,12 +18,16 @@ class Declined(BaseException):
     """Why a module is left alone. A forward's own `except Exception` must not swallow it."""
 
 
+class Effectful(str):
+    """The reason, for a function that tried to change something, or that failed."""
+
+
 def isolated(probe: Callable[[], Found]) -> Found | str:
     """The probe's finding, or why there is none.
 
     It runs in a new thread, and so outside the caller's autocast, no_grad, modes and hooks.
     """
-    found: list[Found | str] = ["it could not be run on a trial input"]
+    found: list[Found | str] = [Effectful("it could not be run on a trial input")]
 
     def run() -> None:
         # The caller may be autograd's thread for a GPU, in a recomputation. A backward that was
@@ -32,7 +36,7 @@ def isolated(probe: Callable[[], Found]) -> Found | str:
             try:
                 found.append(probe())
             except Declined as reason:
-                found.append(str(reason))
+                found.append(reason.args[0])
             except Exception:  # a forward may need anything
                 return
 

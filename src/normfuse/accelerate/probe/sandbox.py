@@ -1,72 +1,70 @@
-"""Runs a function on stand-ins for all that it can reach, and remembers what it read.
+"""Runs a function on stand-ins for all that it can reach, and notes what it read.
 
-The function can change nothing and call nothing with an effect, so a probe leaves no trace. Its
-verdict holds while every value that it read stays the same: attributes, globals, closures, defaults
-and the code itself. Any other value is probed anew.
+The function can change nothing and call nothing with an effect, so a probe leaves no trace. It may
+read attributes, globals, closures, defaults and its own code.
 """
 
 import builtins
 import contextlib
-import dis
+import contextvars
 import enum
 import functools
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from types import (
-    BuiltinFunctionType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    MethodType,
-)
-from typing import Any, Generic, NamedTuple, NoReturn
+import threading
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CellType, FunctionType, MappingProxyType, MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
 
-from normfuse.accelerate import swap
-from normfuse.accelerate.probe import stock
+from normfuse.accelerate import foreign, marks
+from normfuse.accelerate.probe import code, stock
 from normfuse.accelerate.probe.audit import Audit, name_of, refuse_lengths
-from normfuse.accelerate.probe.probing import Declined, Found, is_capturing, isolated
-from normfuse.accelerate.rewrite.source import contents
+from normfuse.accelerate.probe.running import Declined, Effectful
 from normfuse.runtime.private.modules import attribute
 
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
-_ABSENT = object()
+ABSENT = object()
 _BUILTINS = frozenset(
     "abs all any bool callable dict enumerate float getattr hasattr int len list max min pow "
     "reversed round slice sorted str sum tuple zip".split()
 )
 _CLASSES = (Tensor, Parameter, torch.finfo, torch.autocast, torch.dtype, contextlib.nullcontext)
-_AUTOCAST_QUERIES = frozenset(
-    "is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype get_autocast_gpu_dtype "
-    "get_autocast_cpu_dtype".split()
-)
-_ACTIVATIONS = "transformers.activations"
-_MOST_KEYS, _MOST_VERDICTS = 4096, 8
+# A probe runs on another thread than the model does, where these have other values.
+_PER_THREAD = (threading.local, contextvars.ContextVar)
 
 Substitute = Callable[[str, Any], Any]
 
 
-class _Guard(NamedTuple):
-    """A value that was read from outside the module."""
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A place outside the module."""
 
-    read: Callable[[], Any]
-    value: Any  # or a new object in place of a container, whose identity says nothing
-    signature: Any
+    how: str  # "attribute", "item", "cell" or "call"
+    holder: Any
+    name: str
+
+    def value(self) -> Any:
+        if self.how == "item":
+            return dict.get(self.holder, self.name, ABSENT)
+        if self.how == "cell":
+            return code.contents(self.holder)
+        found = step(self.holder, self.name)
+        return found() if self.how == "call" else found
 
 
 def refuse_tensors(path: str, value: object) -> NoReturn:
     raise Declined(f"it reads {path}")
 
 
-class Spy:
+class Sandbox:
     def __init__(self, module: nn.Module, function: Any) -> None:
         self.module, self.function = module, function
-        self.paths: dict[str, None] = {}  # of the attributes read, from the module
-        self.guards: dict[Hashable, _Guard] = {}
+        self.paths: dict[str, Hashable] = {}  # of the attributes read, from the module
+        self.reads: dict[Read, Hashable] = {}  # each with the value's signature
         self._targets: dict[int, tuple[Any, Any]] = {}  # by a stand-in's id: it, and its target
         self._copies: dict[FunctionType, FunctionType] = {}
 
@@ -84,15 +82,14 @@ class Spy:
         self, audit: Audit, substitute: Substitute, replacements: Mapping[Any, Any] | None = None
     ) -> Any:
         """The same for a function that is no method."""
-        self._allowed, self._substitute = audit.allowed | _AUTOCAST_QUERIES, substitute
+        self._allowed, self._substitute = audit.allowed, substitute
         self._replacements = {attribute: _any_attribute, **(replacements or {})}
         self._self = self._stand_in(self.module, "self", "")
         return self._shown(self.function, "its forward", None)
 
-    def _guarded(self, holder: object, name: str, read: Callable[[], Any]) -> Any:
-        value = read()
-        fixed = object() if isinstance(value, (list, tuple)) or type(value) is dict else value
-        self.guards[id(holder), name] = _Guard(read, fixed, _signature(value, id))
+    def _read(self, how: str, holder: object, name: str) -> Any:
+        value = (read := Read(how, holder, name)).value()
+        self.reads[read] = signature(value, id)
         return value
 
     def _shown(self, value: Any, label: str, path: str | None) -> Any:
@@ -105,8 +102,14 @@ class Spy:
             return tuple(self._shown(each, label, None) for each in value)
         if type(value) is dict:
             return MappingProxyType({k: self._shown(v, label, None) for k, v in value.items()})
-        if isinstance(value, dict) and type(value).__module__ == _ACTIVATIONS and path is None:
+        if (
+            isinstance(value, dict)
+            and type(value).__module__ == foreign.ACTIVATIONS_MODULE
+            and path is None
+        ):
             return _Lookup(functools.partial(self._activation, value))
+        if path and callable(value) and code.holds_state(value):
+            raise Declined(f"it calls {label}")
         if isinstance(value, functools.partial):
             function, args, keywords = self._shown(
                 (value.func, value.args, value.keywords), label, None
@@ -121,16 +124,15 @@ class Spy:
                 return value
             if issubclass(value, torch.autograd.Function):
                 raise Declined("it has a backward of its own")
-        elif isinstance(value, Collection):
+        elif isinstance(value, (Collection, *_PER_THREAD)):
             raise Declined(f"it reads {label}, a {type(value).__name__}")
         return self._stand_in(value, label, None if path is None else f"{path}.")
 
     def _activation(self, table: dict[str, Any], name: str) -> Any:
         """transformers' ACT2FN makes a new module for each lookup."""
-        self._guarded(table, name, functools.partial(table.get, name))
+        self._read("item", table, name)
         module = table[name]
-        read = functools.partial(getattr, type(module), "forward")
-        forward = self._callable(self._guarded(type(module), "forward", read))
+        forward = self._callable(self._read("attribute", type(module), "forward"))
         return functools.partial(forward, self._stand_in(module, name, None))
 
     def _callable(self, function: Any) -> Any:
@@ -150,30 +152,32 @@ class Spy:
         """The same code, with globals, a closure and defaults that are watched."""
         if function in self._copies:
             return self._copies[function]
-        code, defaults, keywords = (
-            self._guarded(function, name, functools.partial(getattr, function, name))
+        body, defaults, keywords = (
+            self._read("attribute", function, name)
             for name in ("__code__", "__defaults__", "__kwdefaults__")
         )
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        owner = contents(cells["__class__"]) if "__class__" in cells else None
+        cells = dict(zip(body.co_freevars, function.__closure__ or (), strict=True))
+        owner = code.contents(cells["__class__"]) if "__class__" in cells else None
         closure = tuple(CellType() for _ in cells)
         scope = _Lookup(functools.partial(self._global, function.__globals__, owner))
         scope["__builtins__"] = {"__import__": self._import}
-        copy = self._copies[function] = FunctionType(code, scope, None, None, closure)
-        if writes_outside(code, code.co_freevars):
+        copy = self._copies[function] = FunctionType(body, scope, None, None, closure)
+        if code.writes_outside(body, body.co_freevars):
             raise Declined("it changes a variable outside itself")
+        if code.catches(body):  # it could catch a refusal, and carry on as if it had done nothing
+            raise Declined("it handles exceptions")
         for (name, cell), new in zip(cells.items(), closure, strict=True):
-            value = self._guarded(cell, name, functools.partial(contents, cell))
+            value = self._read("cell", cell, name)
             new.cell_contents = value if name == "__class__" else self._shown(value, name, None)
         copy.__defaults__ = self._shown(defaults, "a default", None)
         copy.__kwdefaults__ = dict(self._shown(keywords or {}, "a default", None))
         return copy
 
     def _global(self, scope: dict[str, Any], owner: type | None, name: str) -> Any:
-        value = self._guarded(scope, name, functools.partial(scope.get, name, _ABSENT))
+        value = self._read("item", scope, name)
         if name in self._replacements:
             return self._replacements[name]
-        if value is not _ABSENT:
+        if value is not ABSENT:
             return self._shown(value, name, None)
         own = {
             "type": self._type,
@@ -202,7 +206,7 @@ class Spy:
         real = self._real(value)
         if real is value:
             return type(value)
-        kind = swap.original_class(real) if real is self.module else type(real)
+        kind = marks.true_class(real) if real is self.module else type(real)
         return self._stand_in(kind, kind.__name__, None)
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
@@ -217,10 +221,10 @@ class Spy:
         owner, instance = self._real(given) if given else (owner, self.module)
         if instance is not self.module:
             raise Declined("it calls another object's base class")
-        parent = super(owner, swap.original_class(self.module))
+        parent = super(owner, marks.true_class(self.module))
 
         def read(_: object, name: str) -> Any:
-            value = self._guarded(parent, name, functools.partial(getattr, parent, name))
+            value = self._read("attribute", parent, name)
             return MethodType(self._callable(value), self._self)
 
         return type("Super", (), {"__getattribute__": read})()
@@ -231,24 +235,23 @@ class Spy:
         def read(stand_in: object, name: str) -> Any:
             if name == "__class__":
                 return self._type(stand_in)
-            kind = swap.original_class(target) if target is self.module else type(target)
+            kind = marks.true_class(target) if target is self.module else type(target)
             if isinstance(getter := getattr(kind, name, None), property) and getter.fget:
-                self._guarded(kind, name, functools.partial(getattr, kind, name, None))
+                self._read("attribute", kind, name)
                 return self._callable(getter.fget)(stand_in)
             path = None if prefix is None else prefix + name
             if path is None:
-                value = self._guarded(target, name, functools.partial(_step, target, name))
+                value = self._read("attribute", target, name)
             else:
-                self.paths[path] = None
-                value = _step(target, name)
-            if value is _ABSENT:
+                self.paths[path] = signature(value := step(target, name))
+            if value is ABSENT:
                 raise AttributeError(name)
             if isinstance(value, MethodType) and value.__self__ is target:
                 return MethodType(self._callable(value.__func__), stand_in)
             return self._shown(value, f"{label}.{name}", path)
 
         def refuse(*_: object, **__: object) -> NoReturn:
-            raise Declined(f"it changes or depends on the state of {label}")
+            raise Declined(Effectful(f"it changes or depends on the state of {label}"))
 
         refused = "setattr delattr bool eq call enter getitem setitem iter hash repr".split()
         methods = {f"__{name}__": refuse for name in refused}
@@ -267,16 +270,6 @@ class _Lookup(dict[str, Any]):
         return self._read(name)
 
 
-def writes_outside(code: CodeType, free: Collection[str]) -> bool:
-    """Whether the code, or a function inside it, assigns a global or one of these variables."""
-    for step in dis.get_instructions(code):
-        action, _, scope = step.opname.partition("_")
-        if action in ("STORE", "DELETE"):
-            if scope == "GLOBAL" or (scope == "DEREF" and step.argval in free):
-                return True
-    return any(writes_outside(c, free) for c in code.co_consts if isinstance(c, CodeType))
-
-
 def _without_lengths(function: Any) -> Callable[..., Any]:
     def checked(*args: Any) -> Any:
         refuse_lengths(*args)
@@ -289,11 +282,11 @@ def _any_attribute(holder: object, name: str, default: object = None) -> Any:
     return getattr(holder, name, default)
 
 
-def _step(holder: object, name: str) -> Any:
-    return getattr(holder, name, _ABSENT)
+def step(holder: object, name: str) -> Any:
+    return getattr(holder, name, ABSENT)
 
 
-def _signature(value: Any, of_object: Callable[[Any], Any] = type) -> Any:
+def signature(value: Any, of_object: Callable[[Any], Any] = type) -> Any:
     """What a probe could tell about a value. An object's attributes have their own signatures."""
     kind = type(value)
     if kind is Parameter or kind is Tensor:
@@ -305,58 +298,13 @@ def _signature(value: Any, of_object: Callable[[Any], Any] = type) -> Any:
     if kind is MethodType:
         return (value.__func__,)
     if isinstance(value, (tuple, list)):
-        return tuple(_signature(each, id) for each in value)
+        return tuple(signature(each, id) for each in value)
     if kind is dict:
-        return _signature(list(value.items()))
+        return signature(list(value.items()))
+    if callable(value) and code.holds_state(value):
+        return kind
     if isinstance(value, functools.partial):
-        return _signature((value.func, value.args, value.keywords))
-    if isinstance(value, (FunctionType, BuiltinFunctionType, type)) or value is _ABSENT:
+        return signature((value.func, value.args, value.keywords))
+    if isinstance(value, (FunctionType, BuiltinFunctionType, type)) or value is ABSENT:
         return value
     return of_object(value)
-
-
-class Memo(Generic[Found]):
-    """Verdicts by class, function, call, and what the function read."""
-
-    def __init__(self) -> None:
-        self._tables: dict[Hashable, dict[tuple[str, ...], dict[Hashable, Any]]] = {}
-
-    def get(
-        self, module: nn.Module, function: Any, call: Any, probe: Callable[[Spy, Any], Found]
-    ) -> tuple[Found | str, dict[str, Any]]:
-        """The verdict, and the present value of each attribute that it rests on."""
-        tables = self._tables.get(subject := (swap.original_class(module), function))
-        for paths, table in tables.items() if tables else ():
-            key, values = _look(module, call, paths)
-            for found, guards in table.get(key, ()):
-                for read, value, signature in guards:
-                    if (now := read()) is not value and _signature(now, id) != signature:
-                        break
-                else:
-                    return found, values
-        if is_capturing():
-            return "a CUDA graph is being captured", {}
-
-        spy = Spy(module, function)
-        found = isolated(lambda: probe(spy, call))
-        key, values = _look(module, call, spy.paths)
-        tables = dict(tables or {})  # other threads may be reading it
-        table = tables.setdefault(tuple(values), {})
-        for full in (each for each in (table, self._tables) if len(each) >= _MOST_KEYS):
-            full.clear()
-        table[key] = [(found, tuple(spy.guards.values())), *table.get(key, ())][:_MOST_VERDICTS]
-        self._tables[subject] = tables
-        return found, values
-
-
-def _look(module: nn.Module, call: Hashable, paths: Iterable[str]) -> tuple[Hashable, Any]:
-    key: list[Hashable] = [call]
-    values: dict[str, Any] = {}
-    for path in paths:
-        if "." in path:
-            value: Any = functools.reduce(_step, path.split("."), module)
-        else:
-            value = attribute(module, path, _ABSENT)
-        values[path] = value
-        key.append(value if type(value) is float else _signature(value))
-    return tuple(key), values

@@ -1,0 +1,51 @@
+"""When to fuse: if that costs the host less than stock does, or the tensor hides the difference."""
+
+import math
+from typing import NamedTuple
+
+# The host's microseconds for one of torch's operators, and for one of our kernels with its site.
+# By whether a GPU's rules apply, and whether there is a backward. docs/performance.md has the method.
+_HOST = {
+    (False, False): (2.5, 5.0),
+    (False, True): (9.0, 45.0),
+    (True, False): (5.0, 15.0),
+    (True, True): (15.0, 75.0),
+}
+_GPU_BYTES = 3e6  # a microsecond: an H100's copy
+# In elements, on the CPU and on a GPU. From here, a tensor that need not be saved is worth a pass.
+_WORTH_SAVING = {False: 1 << 17, True: 1 << 21}
+# In elements of the query. Below this, `nn.MultiheadAttention`'s native path wins in eval mode.
+NATIVE_ATTENTION = 1 << 19
+# The same for a transformers layer, by whether it trains: comparing it with the one that was probed.
+LAYER_PROBE = {True: 1 << 14, False: 1 << 19}
+
+
+class Work(NamedTuple):
+    """What one kernel replaces."""
+
+    operators: float  # of stock's, counting its Python too
+    nanoseconds: float  # that the CPU gains on an element, in each direction
+    saves: bool = False  # whether backward keeps less
+
+    def plus(self, other: "Work") -> "Work":
+        saves = self.saves or other.saves
+        return Work(self.operators + other.operators, self.nanoseconds + other.nanoseconds, saves)
+
+
+def fewest(work: Work, on_gpu: bool, training: bool, itemsize: int) -> float:
+    """The elements from which the kernel pays."""
+    operator, kernel = _HOST[on_gpu, training]
+    if (extra := kernel - work.operators * operator) <= 0:
+        return 0
+    if on_gpu:
+        # The host's extra time hides behind the device's, in which each operator reads and writes
+        # a tensor, and in backward reads two and writes one.
+        hiding = extra * _GPU_BYTES / (max(work.operators, 1) * (5 if training else 2) * itemsize)
+    else:
+        gain = work.nanoseconds * (2 if training else 1) / 1000
+        hiding = extra / gain if gain else math.inf
+    return min(hiding, worth_saving(on_gpu)) if work.saves and training else hiding
+
+
+def worth_saving(on_gpu: bool) -> int:
+    return _WORTH_SAVING[on_gpu]

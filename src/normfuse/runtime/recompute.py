@@ -1,0 +1,176 @@
+"""Saving a recipe for backward, in place of a tensor that one pass can make again.
+
+    h = made(glu, None, gate, up)       # h has a recipe: the kernel and its operands
+    y = consume(down_proj, h)           # down_proj saves the recipe where it would save h
+
+The recipe stands in for views and casts of h too, and the consumer keeps torch's own backward.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.runtime.kernels import Kernel
+from normfuse.runtime.private import saving
+from normfuse.runtime.private.saving import Hooks
+
+
+class Recipe(NamedTuple):
+    kernel: Kernel
+    operands: list[Any]  # with `out` and the seed. One that has a recipe of its own is that recipe
+    versions: list[tuple[Tensor, int]]  # of the operands, when the tensor was made
+    result: weakref.ref[Tensor] | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.recipes: dict[int, Recipe] = {}  # by the id of a live result
+        self.pack: object = None  # the outer hook under which they were made
+
+
+local = _Local()
+
+
+def made(kernel: Kernel, seed: Tensor | None, *operands: Any) -> Tensor:
+    """Run the kernel, and remember how. Its operands are to be ones that are saved in any case."""
+    result: Tensor = kernel.run(*operands, None, seed)
+    remember(result, kernel, seed, *operands)
+    return result
+
+
+def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any) -> None:
+    """Note that the kernel would give this result."""
+    if result.grad_fn is None or not saving.hooks_are_allowed():
+        return
+    recipes, kept, versions = _recipes(saving.top_hooks(False)), [*operands, None, seed], []
+    for index, operand in enumerate(operands):
+        if operand is None:
+            continue
+        if operand.ndim == 1 and index:  # a parameter, which FSDP may free before it is needed
+            kept[index] = operand.detach().clone()
+        elif not index and id(operand) in recipes and not operand._version:
+            kept[index] = inner = recipes[id(operand)]
+            versions += inner.versions
+        else:
+            versions.append((operand, operand._version))
+    reference = weakref.ref(result, functools.partial(recipes.pop, id(result)))
+    recipes[id(result)] = tuple.__new__(Recipe, (kernel, kept, versions, reference))
+
+
+def forget(passed: Any = None) -> Any:
+    """Drop every recipe, before code that may change a tensor where no version counter sees it."""
+    local.recipes.clear()
+    return passed
+
+
+def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(x, ...)`, which saves the recipe for x if there is one."""
+    outer, base = saving.top_hooks(False), x if x._base is None else x._base
+    recipe = _recipes(outer).get(id(base))
+    if recipe is None or base._version:
+        return function(x, *args, **kwargs)
+    saver = _Saver()
+    saver.recipe, saver.x, saver.base, saver.outer = recipe, x, base, outer
+    saving.push_hooks(saver, _unpack)
+    try:
+        return function(x, *args, **kwargs)
+    finally:
+        saving.pop_hooks()
+        del saver.recipe, saver.x, saver.base  # autograd may hold on to the hook
+
+
+def _recipes(hooks: Hooks | None) -> dict[int, Recipe]:
+    """Those that were made under these hooks. Another's operands are not saved where these are."""
+    pack: Any = hooks and hooks[0]
+    while type(pack) is _Saver:
+        pack = pack.outer and pack.outer[0]
+    if pack is not local.pack:
+        local.recipes.clear()
+        local.pack = pack
+    return local.recipes
+
+
+# What a hook gives autograd is a function that unpacks, and then its arguments.
+Packed = tuple[Any, ...]
+
+
+class _Saver:
+    """The pack hook around one consumer. Only the innermost hook runs, so it calls the outer."""
+
+    __slots__ = ("base", "outer", "recipe", "x")
+
+    recipe: Recipe
+    x: Tensor
+    base: Tensor
+    outer: Hooks | None
+
+    def __call__(self, tensor: Tensor) -> Packed:
+        base, x = tensor if tensor._base is None else tensor._base, self.x
+        casts: list[torch.dtype] | None = None
+        if base is self.base:
+            casts = [] if tensor.dtype is x.dtype else None
+        elif base.shape == x.shape and base.device == x.device and tensor.dtype is base.dtype:
+            casts = saving.casts_between(x, base) if x.is_contiguous() else None
+        if casts is None or base._version or self.base._version:
+            return self._kept(tensor)
+        for operand, version in self.recipe.versions:
+            if operand._version != version:
+                return self._kept(tensor)
+        source = _place_of(x) if casts else None
+        return _viewed, self._packed(self.recipe), source, casts, _place_of(tensor)
+
+    def _packed(self, recipe: Recipe) -> Packed:
+        """Afresh for each consumer, because a checkpoint lets a tensor be unpacked only once."""
+        operands = [
+            each
+            if each is None
+            else self._packed(each)
+            if type(each) is Recipe
+            else self._kept(each)
+            for each in recipe.operands
+        ]
+        return _remade, recipe.kernel, operands
+
+    def _kept(self, tensor: Tensor) -> Packed:
+        if self.outer is not None:
+            return self.outer[1], self.outer[0](tensor)
+        # A result would hold its own node. ZeRO-3 counts on a parameter being saved as itself.
+        return _checked, tensor if tensor.grad_fn is None else tensor.detach(), tensor._version
+
+
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _unpack(packed: Packed) -> Tensor:
+    tensor: Tensor = packed[0](*packed[1:])
+    return tensor
+
+
+def _checked(tensor: Tensor, version: int) -> Tensor:
+    """Autograd leaves this check to the hook."""
+    if tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor of shape {tuple(tensor.shape)} is at version {tensor._version}; "
+            f"expected version {version} instead"
+        )
+    return tensor
+
+
+def _remade(kernel: Kernel, operands: list[Packed | None]) -> Tensor:
+    *tensors, seed = [each and each[0](*each[1:]).detach() for each in operands]
+    return kernel.again(*tensors, seed if seed is None else seed.contiguous())
+
+
+def _viewed(recipe: Packed, source: Any, casts: list[torch.dtype], place: Any) -> Tensor:
+    tensor = _unpack(recipe)
+    tensor = tensor.as_strided(*source) if casts else tensor
+    for dtype in casts:
+        tensor = tensor.to(dtype, copy=True)
+    return tensor.as_strided(*place)
