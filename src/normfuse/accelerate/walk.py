@@ -38,7 +38,6 @@ swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
 KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
 KEYWORDS |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), "norms")
 KEYWORDS |= {"group_norm": "norms", "adaptive_norm": "norms", "rotary": "attention"}
-KEYWORDS |= {"recompute": "mlp"}
 
 
 class Examined(NamedTuple):

@@ -97,7 +97,8 @@ def examine(module: nn.Module, place: Place) -> list[Finding]:
 def _counts(finding: Finding, module: nn.Module, roles: Sequence[str]) -> bool:
     """A sum with no norm is no loss, and nor is an activation outside an MLP."""
     if finding.reason == sums.NO_NORM:
-        return "norm" in roles and len(roles) > 1
+        is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
+        return "norm" in roles and len(roles) > 1 and not is_stack
     if finding.kind == "mlp" and not finding.fusable:
         return roles.count("linear") > 1
     # A gated norm's code looks like a gated MLP's.

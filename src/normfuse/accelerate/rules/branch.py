@@ -159,7 +159,7 @@ def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
     # A frozen weight needs no input for backward.
     consumes = plan.has_recipe(x) and (not linear or plan.holds("{}.requires_grad", linear.weight))
     if consumes:
-        plan.fused("recompute")
+        plan.fused("mlp")
     if linear and linear.bias and plan.goes_to(*Branch.TAKERS):
         if (plan.wants("mlp") or plan.wants("residual")) and (input := plan.dense(x)):
             if facts := _result(plan, input, linear.weight, linear.bias):
