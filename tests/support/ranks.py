@@ -36,7 +36,7 @@ class Ranks:
     """`ranks(function, *args)` runs it on each rank. A failure or a hang ends them all."""
 
     def __init__(self, size):
-        self.size, self._processes = size, {}
+        self.size, self._processes, self._folder = size, {}, None
 
     def __call__(self, function, *args):
         if not self._processes:
@@ -66,3 +66,5 @@ class Ranks:
             process = self._processes.popitem()[1]
             process.kill()
             process.join()
+        if self._folder is not None:
+            self._folder.cleanup()
