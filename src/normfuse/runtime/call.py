@@ -3,7 +3,6 @@
 `Call` itself reaches the kernels in a way that a watcher can see. `BoundCall` launches them.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,32 +15,12 @@ from normfuse.ops import dropout, reference
 from normfuse.ops.declaration import Operands, Operation
 from normfuse.runtime import autograd, schemas, strides
 from normfuse.runtime.private.calls import increment_version
-from normfuse.runtime.unrolling import define, each, listed
 from normfuse.runtime.watchers import PLAIN, Watcher, watcher_of
 
 Results = tuple[Tensor, ...]
 
 # Up to this many elements, the CPU works statistics out again sooner than torch allocates them.
-_SMALL = 1 << 17
-_NO_GRADIENT = "normfuse: a quantised result cannot give a gradient"
-
-
-# The steps of every call. `forward` sets y and any other outputs.
-_RUN = """
-    def run({operands} out, seed):
-        {refusal}
-        if {prepares} or out is not None:
-            ({operands}), seed = call.prepare(({operands}), out, seed)
-        if is_grad_enabled() and ({trains}):
-            if {inspects} or out is not None:
-                chosen, ({operands}) = call.for_training(({operands}), out)
-                results = apply(chosen, seed, {operands})
-            else:
-                results = apply({chosen}, seed, {operands})
-            return finish(operation, results, out) if {finishes} or out is not None else results[0]
-        {forward}
-        return finish(operation, ({outputs}), out) if {finishes} or out is not None else y
-"""
+MOST_SMALL = 1 << 17
 
 
 class Call:
@@ -52,43 +31,35 @@ class Call:
         self.operation, self.backend, self.strict = operation, backend, strict
         self._watcher, self._compiled = watcher, compiled
         # A GPU cannot look at the weight without waiting for it.
-        self._inspects = backend == "cpu" and "y" in operation.saves
+        self.inspects = backend == "cpu" and "y" in operation.saves
         self._recoverable: Callable[..., bool] | None = None
         everything = (*operation.names(), "seed", *operation.results(train=True))
         self.pick_saved = picker(everything, operation.saves)
         self.differentiable = len(operation.outputs) + len(operation.tracked)
 
-    @functools.cached_property
-    def run(self) -> Callable[..., Any]:
+    def run(self, *arguments: Any) -> Any:
         """Takes the operands, `out` and any seed, and gives what the public function returns."""
-        operation = self.operation
-        forward, scope = self._forward_source(train=False)
-        if small := self.backend == "cpu" and not operation.quantizes and operation.without_stats():
-            scope["small"] = self._instead(small)
-        trains = each("{}.requires_grad", filter(operation.dtype, operation.names()), " or ")
-        refusal = f"if is_grad_enabled() and ({trains}): raise RuntimeError({_NO_GRADIENT!r})"
-        source = _RUN.format(
-            refusal=refusal if operation.quantizes else "",
-            operands=listed(operation.names()),
-            prepares=self._prepares(),
-            trains=trains,
-            inspects=self._inspects,
-            chosen=f"small if input.numel() <= {_SMALL} else call" if small else "call",
-            forward=forward,
-            outputs=listed(operation.outputs),
-            finishes=operation.arranges or len(operation.outputs) > 1,
-        )
-        scope |= {"call": self, "operation": operation, "finish": finish, "apply": autograd.apply}
-        return define(source, scope | {"is_grad_enabled": is_grad_enabled})
+        operation, operands, (out, seed) = self.operation, arguments[:-2], arguments[-2:]
+        if is_grad_enabled() and operation.quantizes and _trains(operands):
+            raise RuntimeError("normfuse: a quantised result cannot give a gradient")
+        operands, seed = self.prepare(operands, out, seed)
+        if not (is_grad_enabled() and _trains(operands)):
+            return finish(operation, self.infer(operands, out, seed), out)
+        call, operands = self.for_training(operands, out)
+        if out is None and (small := self.small()) and operands[0].numel() <= MOST_SMALL:
+            call = small
+        return finish(operation, autograd.apply(call, seed, *operands), out)
 
-    def _forward_source(self, train: bool) -> tuple[str, dict[str, Any]]:
-        """Statements that set each result, and the names that they use."""
-        operands, results = listed(self.operation.names()), listed(self.operation.results(train))
-        return f"{results} = call.forward({train}, seed, {operands})", {}
+    def small(self) -> "Call | None":
+        """The call that trains on a small input, if there is another for that."""
+        if self.backend != "cpu" or self.inspects or self.operation.quantizes:
+            return None
+        operation = self.operation.without_stats()
+        return None if operation is None else self._instead(operation)
 
-    def _prepares(self) -> str:
-        """An expression for whether `prepare` has anything to do."""
-        return str(self.operation.arranges or self.operation.dropout_p > 0)
+    def infer(self, operands: Operands, out: Tensor | None, seed: Tensor | None) -> Results:
+        """The outputs. y is `out` if a kernel could fill that."""
+        return self.forward(False, seed, *operands)
 
     def prepare(self, operands: Operands, out: Tensor | None, seed: Tensor | None) -> Any:
         if seed is None and self.operation.dropout_p > 0:
@@ -98,7 +69,7 @@ class Call:
     def for_training(self, operands: Operands, out: Tensor | None) -> tuple["Call", Operands]:
         """A call and operands whose saved tensors will serve backward."""
         call = self
-        if self._inspects and not self._y_determines_n(operands):
+        if self.inspects and not self._y_determines_n(operands):
             call = self._instead(self.operation.without_save_output())
         if out is not None:
             operands = spared(self.operation, operands, None if self._watcher else out)
@@ -150,6 +121,13 @@ class Call:
         return reference.backward(
             operation, given, ["d" + n if need else None for n, need in pairs]
         )
+
+
+def _trains(operands: Operands) -> bool:
+    for tensor in operands:
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
 
 
 def by_reference(

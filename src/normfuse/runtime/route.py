@@ -10,75 +10,19 @@ from torch.compiler import is_dynamo_compiling
 
 from normfuse.backends import forced, forcing
 from normfuse.ops import OPERATIONS, checks, dropout
-from normfuse.ops.declaration import Operand, Operands, Operation
+from normfuse.ops.declaration import Operands, Operation
 from normfuse.ops.group import GroupNorm
 from normfuse.ops.quantization import Quantized
-from normfuse.runtime import bound, operators, selection
+from normfuse.runtime import bound, operators, selection, unrolling
 from normfuse.runtime import out as destination
 from normfuse.runtime.call import Call, by_reference, finish, spared
 from normfuse.runtime.private import calls
-from normfuse.runtime.unrolling import define, listed
 from normfuse.runtime.watchers import PLAIN, Watcher, watcher_of
 
 Function = Callable[..., Any]
 
 # For calls with a tensor subclass. Each takes `run`'s first five, and may give NotImplemented.
 SUBCLASS_HANDLERS: list[Function] = []
-
-# What Python, torch or a bound call raises for an argument that does not fit.
-_MISFITS = (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError)
-
-
-# Validating takes longer than normalising a row. So a bound call is looked up by the options and
-# dtypes, and is left to check shapes and devices itself.
-_ROUTE = """
-    def route(function, options, {operands} out=None, seed=None):
-        key = None
-        if not (is_dynamo_compiling() or {observed}) and {plain}:
-            try:
-                key = (
-                    kind, options, {key}, {dtypes} forced.name if forcing else None,
-                    {input}.is_cpu or (
-                        device := {input}.device,
-                        any_autocast() and is_autocast_enabled(device.type)
-                    ),
-                )
-                call = cache.get(key)
-            except _MISFITS:  # a nested tensor, or an option that cannot be hashed
-                call = key = None
-            if call is not None:
-                try:
-                    return call.run({operands} out, seed)
-                except _MISFITS:
-                    if _has_failed(function, kind, options, ({operands}), out):
-                        raise
-        return _miss(function, kind, options, ({operands}), out, seed, key)
-"""
-
-
-def _route_for(kind: type[Operation]) -> Function:
-    """Takes a public function, its `kind.Options` as a tuple, the operands, `out` and a seed."""
-    plain, dtypes = [], []
-    for name, _, optional, _ in (*kind.OPERANDS, Operand("out", optional=True)):
-        absent = f"{name} is None or " if optional else ""
-        exact = f"type({name}) is Tensor or type({name}) is Parameter"
-        plain.append(f"({absent}({exact}) and not {name}.is_neg())")
-        dtypes.append(f"{absent}{name}.dtype")
-    options = {name: f"options[{index}]" for index, name in enumerate(kind.Options._fields)}
-    source = _ROUTE.format(
-        input=kind.names()[0],
-        observed=calls.OBSERVED,
-        operands=listed(kind.names()),
-        plain=" and ".join(plain),
-        key=f"({kind.KEY.format(**options)})",
-        dtypes=listed(dtypes),
-    )
-    scope = {"kind": kind, "cache": bound.cache, "forcing": forcing}
-    scope |= {"Parameter": torch.nn.Parameter}
-    scope |= {"is_autocast_enabled": torch.is_autocast_enabled}
-    scope = vars(calls) | globals() | scope
-    del scope["__name__"]  # or torch.compile would look for these names in that module
-    return define(source, scope)
 
 
 def run(
@@ -89,7 +33,7 @@ def run(
     out: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> Any:
-    """The same, for a caller that has the operands in a tuple."""
+    """`ROUTES[kind.NAME]`, for a caller that has the operands in a tuple."""
     return ROUTES[kind.NAME](function, options, *operands, out, seed)
 
 
@@ -218,4 +162,17 @@ def _holds_a_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
-ROUTES = {kind.NAME: _route_for(kind) for kind in OPERATIONS}
+# Each takes a public function, its `kind.Options` as a tuple, the operands, `out` and a seed.
+ROUTES = {
+    kind.NAME: unrolling.route(
+        kind,
+        cache=bound.cache,
+        miss=_miss,
+        has_failed=_has_failed,
+        forced=forced,
+        forcing=forcing,
+        any_autocast=calls.any_autocast,
+        watching=calls.WATCHING,
+    )
+    for kind in OPERATIONS
+}

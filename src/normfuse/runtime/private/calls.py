@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
-from normfuse.runtime.unrolling import define
+from normfuse.runtime import unrolling
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -90,14 +90,23 @@ class UnobservingMode(TorchFunctionMode):
     """A mode of normfuse's own, which need not see a norm's operations."""
 
 
-# Whether a tracer, mode or transform must see each operation. No public call says so. The route
-# has this written into it, because the call of a function would add 2% to a norm of one row.
-OBSERVED = (
-    "(_count_dispatch_modes() or _jit_tracing() or _transforms_active()"
-    " or _forward_ad._current_level >= 0"
-    " or (_count_function_modes() and _watching_function_modes()))"
-)
-observed: Callable[[], object] = define(f"def observed(): return {OBSERVED}", globals())
+def _watching_function_modes() -> list[str]:
+    names = [_name(mode) for mode in _function_modes() if not isinstance(mode, UnobservingMode)]
+    return [name for name in names if name != _DEFAULT_DEVICE]
+
+
+# Whether a tracer, mode or transform must see each operation. No public call says so. OBSERVED is
+# an expression for generated code, and WATCHING has the names that it uses.
+OBSERVED = unrolling.OBSERVED
+WATCHING: dict[str, Any] = {
+    "_count_dispatch_modes": _count_dispatch_modes,
+    "_count_function_modes": _count_function_modes,
+    "_forward_ad": _forward_ad,
+    "_jit_tracing": _jit_tracing,
+    "_transforms_active": _transforms_active,
+    "_watching_function_modes": _watching_function_modes,
+}
+observed: Callable[[], object] = unrolling.observed(WATCHING)
 
 
 def transformed() -> bool:
@@ -128,11 +137,6 @@ def is_pending(tensor: Tensor) -> bool:
 
 def _modes() -> list[str]:
     return [*map(_name, _dispatch_modes()), *_watching_function_modes()]
-
-
-def _watching_function_modes() -> list[str]:
-    names = [_name(mode) for mode in _function_modes() if not isinstance(mode, UnobservingMode)]
-    return [name for name in names if name != _DEFAULT_DEVICE]
 
 
 def _name(value: object) -> str:
