@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,22 +92,24 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
     row_means = Launcher(measure, names, settings, tuning.means_tile(operation), gpu)
     kernel = Launcher(backward.backward, names, settings, tile, gpu)
     extent, longest_chain = _extent(operation), tuning.longest_chain(operation)
+    batched, width = operation.layout != "rows", operation.width
 
-    def programs_for(tiles: int, samples: int) -> int:
+    @functools.lru_cache(64)
+    def programs_for(rows: int, samples: int) -> int:
         """How many programs share a sample's rows. Each one costs a row of partials."""
+        tiles = _ceil_div(rows, tile.rows)
         one_each = _ceil_div(max(1, gpu.processors // chunks), samples)
         wave = one_each * tile.resident
         if tiles < 8 * wave:  # at least eight tiles a program, once every processor has one
             return max(min(tiles, one_each), tiles // 8)
-        return wave * _ceil_div(
-            tiles, wave * longest_chain
-        )  # as few whole waves as accuracy allows
+        # As few whole waves as accuracy allows.
+        return wave * _ceil_div(tiles, wave * longest_chain)
 
     def launch(tensors: Sequence[Any]) -> None:
-        samples, rows = extent(tensors[0])
+        samples, rows = extent(tensors[0]) if batched else (1, tensors[0].numel() // width)
         if not (samples and rows):
             return sums.zero(tensors)
-        programs = programs_for(_ceil_div(rows, tile.rows), samples)
+        programs = programs_for(rows, samples)
         means = floats.new_empty(samples * 2 * rows) if has_means else None
         partials = sums.partials(floats, samples * programs)
         everything: list[Any] = [*tensors, means, partials]
@@ -177,14 +180,16 @@ def _activation(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats
     names = [*names, "partials" if sums.names else None]
     kernel = Launcher(activate.activate, names, _settings(operation), tile, gpu)
     chunks = _ceil_div(width, tile.block)
+    most = max(1, 4 * gpu.processors // chunks)  # of the programs that write partials
 
     def launch(tensors: Sequence[Any]) -> None:
         rows = tensors[0].numel() // width
         if not rows:
             return sums.zero(tensors)
-        programs = _ceil_div(rows, tile.rows)
-        if sums.names:
-            programs = min(programs, max(1, 4 * gpu.processors // chunks))
+        programs = -(-rows // tile.rows)
+        if not sums.names:
+            return kernel((programs * chunks, 1), (*tensors, None), rows, 1)
+        programs = min(programs, most)
         partials = sums.partials(floats, programs)
         kernel((programs * chunks, 1), (*tensors, partials), rows, 1)
         return sums.finish(partials, tensors, programs, 1)
@@ -198,7 +203,7 @@ def _glu(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
 
     def launch(tensors: Sequence[Any]) -> None:
         if rows := tensors[0].numel() // width:
-            kernel((_ceil_div(rows, tile.rows) * chunks, 1), tensors, rows, 1)
+            kernel((-(-rows // tile.rows) * chunks, 1), tensors, rows, 1)
 
     return launch
 
@@ -221,9 +226,10 @@ def _rotary(operation: Rotary, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
             return sums.zero(tensors)
         if rows >= 2**31:
             raise KernelError("Triton's rotary kernel takes fewer than 2^31 rows")
-        programs = _ceil_div(rows, tile.rows)
-        if sums.names:
-            programs = max(min(programs, 4 * gpu.processors), _ceil_div(programs, longest_chain))
+        programs = -(-rows // tile.rows)
+        if not sums.names:
+            return kernel((programs, 1), (*tensors, None), rows, 1)
+        programs = max(min(programs, 4 * gpu.processors), _ceil_div(programs, longest_chain))
         partials = sums.partials(floats, programs)
         kernel((programs, 1), (*tensors, partials), rows, 1)
         return sums.finish(partials, tensors, programs, 1)
@@ -252,6 +258,7 @@ class _Sums:
         kinds = {"d" + name: operation.describe(name)[0] for name in operation.names()}
         self.names = [n for n, per in kinds.items() if n in names and per in ("column", "sample")]
         self._places, self._width = [names.index(name) for name in self.names], operation.width
+        self._row = len(self.names) * operation.width  # of partials
         tile = tuning.finish_tile(operation, gpu)
         settings = {"layout": "rows", "width": operation.width}
         self._chunks = _ceil_div(operation.width, tile.block)
@@ -259,26 +266,25 @@ class _Sums:
         # A launch takes up to three sums, which the samples all share or all have for themselves.
         # A gated norm's samples are its groups, which have their own columns.
         shared = [kinds[n] == "column" and not isinstance(operation, GatedNorm) for n in self.names]
-        self._launches: list[tuple[Launcher, int, list[int], bool]] = []
+        self._launches: list[tuple[Launcher, int, int, Callable[[Any], Any], bool]] = []
         first = 0
         while first < len(shared):
             count = len(list(itertools.takewhile(shared[first].__eq__, shared[first : first + 3])))
             taken = ("partials", "first", "second", "third")[: 1 + count]
             finish = Launcher(backward.finish, taken, settings, tile, gpu)
-            self._launches.append(
-                (finish, first, self._places[first : first + count], shared[first])
-            )
+            # Given the partials and then the call's tensors, it picks those of this launch.
+            pick = operator.itemgetter(0, *[1 + i for i in self._places[first : first + count]])
+            self._launches.append((finish, first, count, pick, shared[first]))
             first += count
 
     def partials(self, floats: Tensor, programs: int) -> Tensor | None:
-        return floats.new_empty(len(self.names) * programs * self._width) if self.names else None
+        return floats.new_empty(programs * self._row) if self._row else None
 
     def finish(self, partials: Any, tensors: Sequence[Any], programs: int, samples: int) -> None:
-        for finish, first, places, shared in self._launches:
+        for finish, first, sums, pick, shared in self._launches:
             own = partials[first * samples * programs * self._width :] if first else partials
             rows, count = (samples * programs, 1) if shared else (programs, samples)
-            sums = [tensors[index] for index in places]
-            finish((self._chunks * count, len(sums)), (own, *sums), rows, count)
+            finish((self._chunks * count, sums), pick((own, *tensors)), rows, count)
 
     def zero(self, tensors: Sequence[Any]) -> None:
         for index in self._places:

@@ -34,6 +34,7 @@ from normfuse.backends.triton.tuning import Tile
 
 _ALIGNMENT = 16  # bytes
 _LARGEST_INT32 = 2**31 - 1
+_MOST_EXAMINED = 256
 # The releases whose internals the direct launch has been compared with.
 _OLDEST_KNOWN, _NEWEST_KNOWN = (3, 6), (3, 9)
 _runtime = triton.knobs.runtime
@@ -75,6 +76,7 @@ class Launcher:
         self._places = [index for index, _ in self._taken]
         self._strides = [name for name in parameters if name.endswith("_stride") or "size_" in name]
         self._where = gpu.driver, gpu.ordinal, gpu.amd or self._layout == "strided"
+        self._examined: dict[Hashable, tuple[tuple[Any, ...], Hashable]] = {}
 
         # A call lists its tensors, counts, strides and unit, and then these.
         given = [*(f"{name}_ptr" for name in names), "rows", "samples", *self._strides, "UNIT"]
@@ -97,31 +99,47 @@ class Launcher:
     ) -> None:
         key: Hashable = None
         rest, (driver, device, wary) = self._contiguous, self._where
+        if driver is not None and driver.get_current_device() != device:
+            with self._gpu.as_current():
+                return self._launch(grid, tensors, rows, samples)
         for index in self._places:
             tensor = tensors[index]
             address = tensor.data_ptr()
-            if address % _ALIGNMENT or not address or not tensor.is_contiguous() or wary:
-                tensors, rest, key = self._examine(tensors)
+            if wary or address % _ALIGNMENT or not address or not tensor.is_contiguous():
+                tensors, rest, key = self._recall(tensors)
                 break
         arguments = self._in_order((*tensors, rows, samples, *rest))
 
         if driver is None:  # the interpreter
-            self.kernel[grid](*arguments, **self.options)
-        elif driver.get_current_device() == device:
-            self._launch(grid, key, arguments, driver, device)
+            run = None
         else:
-            with self._gpu.as_current():
-                self._launch(grid, key, arguments, driver, device)
-
-    def _launch(
-        self, grid: tuple[int, int], key: Hashable, arguments: Any, driver: Any, device: int
-    ) -> None:
-        run, function, metadata, _ = self._compiled.get(key) or self._compile(key, arguments)
+            run, function, metadata, _ = self._compiled.get(key) or self._compile(key, arguments)
         if run is None or _hooked():
             self.kernel[grid](*arguments, **self.options)
         else:
             stream = driver.get_current_stream(device)
             run(*grid, 1, stream, function, metadata, None, None, None, *arguments)
+        return None
+
+    _launch = __call__  # for its own use, so that whoever wraps `__call__` sees each launch once
+
+    def _recall(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], tuple[Any, ...], Hashable]:
+        """`_examine`, which takes longer than a launch, once for each layout of the tensors."""
+        amd = self._gpu.amd
+        seen: tuple[Any, ...] = (tensors[0].shape,)
+        for index in self._places:
+            tensor = tensors[index]
+            address = tensor.data_ptr()
+            small = amd and tensor.untyped_storage().size() <= _LARGEST_INT32
+            seen += (tensor.shape, tensor.stride(), address % _ALIGNMENT if address else -1, small)
+        if (found := self._examined.get(seen)) is not None:
+            return tensors, *found
+        addressed, rest, key = self._examine(tensors)
+        if all(map(operator.is_, addressed, tensors)):  # a copy has to be made each time
+            if len(self._examined) >= _MOST_EXAMINED:
+                self._examined.clear()
+            self._examined[seen] = rest, key
+        return addressed, rest, key
 
     def _examine(self, given: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...], Hashable]:
         """Tensors that the kernel can address, the arguments after the counts, and their key."""
@@ -181,4 +199,7 @@ class Launcher:
 def _hooked() -> bool:
     """Whether a profiler wants to hear of launches, which only the public route tells it."""
     entering, leaving = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-    return bool(getattr(entering, "calls", entering) or getattr(leaving, "calls", leaving))
+    try:
+        return True if entering.calls or leaving.calls else False
+    except AttributeError:  # a chain of hooks has been replaced by one function, or by None
+        return bool(getattr(entering, "calls", entering) or getattr(leaving, "calls", leaving))
