@@ -1,9 +1,6 @@
 """A training step's glue: its time outside matrix products, convolutions and attention."""
 
-import contextlib
 import functools
-import importlib
-import importlib.util
 import re
 import statistics
 import time
@@ -17,7 +14,7 @@ from normfuse import accelerate
 from normfuse.accelerate.probe.probing import distance
 from normfuse.tools.bench import bytes_alone, clocks
 from normfuse.tools.bench.memory import kept_bytes, profiled
-from normfuse.tools.bench.models import Work, twin
+from normfuse.tools.bench.models import Work, twin, with_liger
 from normfuse.tools.bench.results import OURS, Race
 
 LIMIT = "limit"
@@ -54,7 +51,7 @@ def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race
     kept = {n: kept_bytes(functools.partial(work.run, m), device) for n, m in models.items()}
 
     # Last, because Liger patches the module that the other contenders' classes come from.
-    if (model := _with_liger(stock, device)) is not None:
+    if (model := with_liger(stock, device, fused_linear_cross_entropy=False)) is not None:
         run = functools.partial(step, model)
         glue["liger"] = [_glue_seconds(run, device) for _ in range(rounds)]
         kept["liger"] = kept_bytes(functools.partial(work.run, model), device)
@@ -94,14 +91,3 @@ def _glue_seconds(step: Callable[[], None], device: torch.device) -> float:
                 own = own if device.type == "cpu" else event.self_device_time_total
                 least[key] = min(own, least.get(key, own))
     return sum(least.values()) / 1e6
-
-
-def _with_liger(stock: Any, device: torch.device) -> Any:
-    if device.type != "cuda" or importlib.util.find_spec("liger_kernel") is None:
-        return None
-    with contextlib.suppress(AttributeError):  # it has no patch for this model
-        patches = importlib.import_module("liger_kernel.transformers")
-        patch = getattr(patches, f"apply_liger_kernel_to_{stock.config.model_type}")
-        patch(model=(model := twin(stock)), fused_linear_cross_entropy=False)
-        return model
-    return None

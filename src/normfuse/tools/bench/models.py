@@ -1,6 +1,9 @@
 """A model beside its accelerated copy."""
 
+import contextlib
 import copy
+import importlib
+import importlib.util
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -58,6 +61,20 @@ def compare(
 def twin(model: nn.Module) -> nn.Module:
     """A copy with the very same parameters, since their place in memory affects the time."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def with_liger(stock: Any, device: torch.device, **options: bool) -> Any:
+    """A twin with Liger's patches, which reach its class's whole module; or None."""
+    if device.type != "cuda" or importlib.util.find_spec("liger_kernel") is None:
+        return None
+    with contextlib.suppress(AttributeError):  # it has no patch for this model
+        patches = importlib.import_module("liger_kernel.transformers")
+        patch = getattr(patches, f"apply_liger_kernel_to_{stock.config.model_type}")
+        model: Any = twin(stock)
+        unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft's
+        patch(model=unwrapped, **options)
+        return model
+    return None
 
 
 def _step(work: Work, model: nn.Module) -> Callable[[], object]:

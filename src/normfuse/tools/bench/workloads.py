@@ -82,10 +82,14 @@ def names() -> list[str]:
     return [*WORKLOADS, *jobs.JOBS]
 
 
+def usual_names() -> list[str]:
+    return [*WORKLOADS, *filter(jobs.is_usual, jobs.JOBS)]
+
+
 def race(name: str, device: torch.device, compile: bool) -> Race:
     torch.manual_seed(0)
     if name in jobs.JOBS:
-        return jobs.race(name, device)
+        return jobs.race(name, device, compile)
     work = WORKLOADS[name](device)
     if name.rpartition("-")[0] in small_models.BUILDERS:
         return glue.compare(name, work, compile)

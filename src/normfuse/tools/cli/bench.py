@@ -4,7 +4,9 @@ import os
 import platform
 import re
 import tempfile
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,14 +15,24 @@ import typer
 from rich.progress import Progress
 
 from normfuse.tools import machine
-from normfuse.tools.bench import adapters, grids, launches, options, present, sharded, workloads
+from normfuse.tools.bench import (
+    adapters,
+    grids,
+    host,
+    jobs,
+    launches,
+    options,
+    present,
+    sharded,
+    workloads,
+)
 from normfuse.tools.bench.peers import PEERS
-from normfuse.tools.bench.results import Results
+from normfuse.tools.bench.results import Race, Results
 from normfuse.tools.bench.run import run, workers
 from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
-_SUITES = ("norms", "models", "sharded", "adapters", "options", "launches")
+_SUITES = ("norms", "models", "sharded", "adapters", "options", "launches", "host", "peaks")
 # At the least: a cell is first checked against its input, output and their gradients in float64.
 _BYTES_AN_ELEMENT = 32
 
@@ -38,7 +50,11 @@ def bench(
     shape: Annotated[Names, typer.Option(help="ROWSxWIDTH. Repeatable.")] = None,
     peer: Annotated[Names, typer.Option(help=f"Of {', '.join(PEERS)}. Repeatable.")] = None,
     work: Annotated[
-        Names, typer.Option(help=f"For models, of {', '.join(workloads.names())}. Repeatable.")
+        Names,
+        typer.Option(
+            help=f"For models, of {', '.join(workloads.names())}; "
+            "for peaks, of those jobs. Repeatable."
+        ),
     ] = None,
     warm_allocator: Annotated[bool, typer.Option(help="Have glibc keep freed memory.")] = True,
     output: Annotated[
@@ -61,12 +77,15 @@ def bench(
     among("the suite", [suite], _SUITES)
     filters = {"--op": op, "--dtype": dtype, "--shape": shape, "--peer": peer, "--work": work}
     for option, given in filters.items():
-        if given and suite != (owner := "models" if option == "--work" else "norms"):
-            fail(f"{option} is for `normfuse bench {owner}`, and the suite is {suite}")
+        owners = ("models", "peaks") if option == "--work" else ("norms",)
+        if given and suite not in owners:
+            fail(f"{option} is for `normfuse bench {owners[0]}`, and the suite is {suite}")
     if suite == "sharded" and target.type == "cuda" and torch.cuda.device_count() < sharded.RANKS:
         fail(f"the sharded suite needs {sharded.RANKS} GPUs")
     if suite == "launches" and "triton" not in machine.versions():
         fail("the launches suite needs Triton, though no GPU")
+    if suite == "host" and target.type != "cpu":
+        fail(f"--device is {device!r}, and the host suite runs on the CPU alone")
     offered = [name for name, each in PEERS.items() if target.type in each.devices]
     operations, dtypes = among("--op", op, grids.OPERATIONS), among("--dtype", dtype, grids.DTYPES)
     shapes = [_shape(text, target) for text in shape or ()]
@@ -74,7 +93,10 @@ def bench(
     peers = among("--peer", peer, offered) or [
         n for n in offered if not quick or not PEERS[n].compiles
     ]
-    works = among("--work", work, workloads.names()) or workloads.names()
+    if suite == "peaks":
+        works = among("--work", work, jobs.JOBS) or list(jobs.JOBS)
+    else:
+        works = among("--work", work, workloads.names()) or workloads.usual_names()
     name = target.type if suite == "norms" else f"{target.type}-{suite}"
     path = _writable(output or Path("results", f"{name}.json"))
     warm_allocator &= platform.libc_ver()[0] == "glibc"  # no other allocator has the setting
@@ -90,8 +112,12 @@ def bench(
     )
     try:
         with progress() as bar:
-            if suite == "models":
-                _models(results, works, target, not quick, warm_allocator, bar)
+            if suite in ("models", "peaks"):
+                race = workloads.race if suite == "models" else partial(jobs.race, timed=False)
+                _models(results, works, race, target, not quick, warm_allocator, bar)
+            elif suite == "host":
+                results.machine["threads"] = 1
+                _host(results, quick, warm_allocator, bar)
             elif suite in ("adapters", "options"):
                 results.machine["allocator"] = "default"
                 results.races += (adapters if suite == "adapters" else options).races(target)
@@ -134,6 +160,7 @@ def bench(
 def _models(
     results: Results,
     names: list[str],
+    race: Callable[[str, torch.device, bool], Race],
     device: torch.device,
     compile: bool,
     warm_allocator: bool,
@@ -143,9 +170,19 @@ def _models(
         bar.refresh()
         with workers(1, device, warm_allocator) as (pool,):
             try:
-                results.races.append(pool.submit(workloads.race, name, device, compile).result())
+                results.races.append(pool.submit(race, name, device, compile).result())
             except (ImportError, OSError) as error:  # no transformers, or no such model
                 results.skipped[name] = " ".join(str(error).split())
+
+
+def _host(results: Results, quick: bool, warm_allocator: bool, bar: Progress) -> None:
+    for part in bar.track((host.calls, host.decoding, host.steps), description="host"):
+        bar.refresh()
+        with workers(1, torch.device("cpu"), warm_allocator, threads=1) as (pool,):
+            try:
+                results.races += pool.submit(part, quick).result()
+            except ImportError as error:  # no transformers, or no Triton
+                results.skipped[part.__name__] = " ".join(str(error).split())
 
 
 def _writable(path: Path) -> Path:
