@@ -357,5 +357,5 @@ def test_the_census(calls):
             found[family, bool(calls["backward"])] += 1
             missed += [name] if family != "other" and not calls["backward"] else []
     print(found, missed)
-    for family, fewest in (("plain", 235), ("channels", 22), ("gated", 15)):
+    for family, fewest in (("plain", 246), ("channels", 24), ("gated", 17)):
         assert found[family, True] >= max(fewest, 19 * found[family, False]), missed
