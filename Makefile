@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/torch-$(TORCH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test types tests dependencies package gpu dist sanitize emulate
+.PHONY: demo test types tests slow dependencies package gpu dist sanitize emulate
 
 demo: $(READY)
 	$(BIN)/normfuse info
@@ -28,6 +28,10 @@ types: $(READY)
 
 tests: $(READY)
 	$(PYTEST)
+
+# All that `make test` leaves out at this commit. In one process, because some tests need 9 GB.
+slow: $(READY) $(VENV)/newest-triton
+	$(BIN)/pytest -q -m slow
 
 # Installs and builds nothing: $(PYTHON) must have what docs/gpu.md lists.
 gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))

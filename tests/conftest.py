@@ -1,6 +1,7 @@
 import ctypes
 import os
 import shlex
+import subprocess
 import warnings
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -74,18 +75,48 @@ def forget_backends():
 def pytest_addoption(parser):
     parser.addoption("--library", help="another build of the CPU library to test")
     parser.addoption("--emulator", help="the command that starts emulator_host.cpp with a library")
+    parser.addoption("--sample", type=int, help="shifts the `sampled` tests; default: by commit")
+
+
+def pytest_configure(config):
+    if config.option.sample is None:
+        inherited = getattr(config, "workerinput", {}).get("sample")  # a commit may land meanwhile
+        config.option.sample = _of_the_commit(config) if inherited is None else inherited
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["sample"] = node.config.option.sample
+
+
+def _of_the_commit(config):
+    """A number from its hash, so that a commit always runs the same tests. 0 outside git."""
+    with suppress(OSError, ValueError):
+        command = ["git", "rev-parse", "HEAD"]
+        found = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
+        return int(found.stdout[:6], 16)
+    return 0
+
+
+def pytest_report_header(config):
+    return f"sampled tests: --sample {config.option.sample}"
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:  # `-q` hides the header
+        terminalreporter.write_line(pytest_report_header(config))
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """The `sampled` mark. Each back end starts its sample at another place."""
+def pytest_collection_modifyitems(config, items):
+    """The `sampled` mark. Each commit and each back end starts its sample at another place."""
     seen, starts = Counter(), {}
     for item in items:
         mark = item.get_closest_marker("sampled")
         if mark is None or mark.kwargs.get("only", "") not in item.name:
             continue
         backend = str([item.callspec.params.get(name) for name in ("target", "kernels", "native")])
-        start = starts.setdefault(backend, len(starts))
+        start = starts.setdefault(backend, len(starts)) + config.option.sample
         if (seen[item.function, backend] + start) % mark.args[0]:
             item.add_marker(pytest.mark.slow)
         seen[item.function, backend] += 1
