@@ -11,11 +11,11 @@ import interpreter
 import pytest
 import torch
 from relocation import Emulated
-from thresholds import at_any_size  # noqa: F401
 
 import normfuse
 from normfuse import backends
-from normfuse.accelerate.plan import devices
+from normfuse.accelerate.marks import Mark
+from normfuse.accelerate.plan import devices, sites
 from normfuse.accelerate.recognize import group_norms
 from normfuse.backends.cpu import library
 from normfuse.runtime import bound, selection
@@ -70,6 +70,7 @@ def forget_backends():
     devices._obstacles.clear()
     group_norms._layouts.clear()
     bound.cache.clear()
+    sites.forget_decisions()
 
 
 def pytest_addoption(parser):
@@ -157,16 +158,38 @@ def fresh_backends():
     forget_backends()
 
 
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """The switch that `verify` uses: fuse inputs that are too small for it to pay."""
+    monkeypatch.setattr(Mark, "any_size", True)
+
+
+class Launches(Counter):
+    """`forwards` has the operation of each forward launch."""
+
+    def __init__(self, *counts):
+        super().__init__(*counts)
+        self.forwards = []
+
+    def clear(self):
+        super().clear()
+        self.forwards.clear()
+
+    def named(self, name):
+        return [operation for operation in self.forwards if operation.NAME == name]
+
+
 @contextmanager
 def counting():
     """How often the norm's forward and backward kernels ran, and each other kind of kernel."""
-    counts = Counter()
+    counts = Launches()
 
     def counted(bind):
         def binder(operation, direction, *others):
             def launch(*tensors):
                 real(*tensors)
                 counts[direction if operation.KERNEL == "norm" else operation.KERNEL] += 1
+                counts.forwards += [operation] * (direction == "forward")
 
             real = bind(operation, direction, *others)
             return launch

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import normfuse
 from normfuse import accelerate, report, restore, verify
 from normfuse.accelerate import swap
-from normfuse.accelerate.recognize import norms
+from normfuse.runtime.autograd import KernelFunction
 
 # An accelerated nn.LayerNorm(2, elementwise_affine=False), as the first release pickles it.
 STORED = base64.b64decode(
@@ -86,7 +86,7 @@ def test_scripted_modules(name, arguments, x, jit):
     assert_close(jit.script(module)(x), module(x))
 
 
-def test_outputs_and_gradients(model, x, native):
+def test_outputs_and_gradients(model, x, native, at_any_size):
     model, x = model.to(native.device), x.to(native.device)
     results = []
     for each in (copy.deepcopy(model), accelerate(model)):
@@ -150,7 +150,7 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
 )
-def test_copies_are_fused_and_independent(model, x, duplicate, calls):
+def test_copies_are_fused_and_independent(model, x, duplicate, calls, at_any_size):
     expected = model(x)
     twin = duplicate(accelerate(model))
     nn.init.zeros_(model[0].weight)
@@ -160,7 +160,7 @@ def test_copies_are_fused_and_independent(model, x, duplicate, calls):
     assert b"normfuse" not in pickle.dumps(restore(twin))
 
 
-def test_a_stored_pickle_opens(calls):
+def test_a_stored_pickle_opens(calls, at_any_size):
     assert pickle.loads(STORED)(torch.tensor([1.0, 3.0])).tolist() == pytest.approx([-1, 1], 1e-4)
     assert calls["forward"] == 1
 
@@ -172,15 +172,15 @@ def test_a_data_parallel_replica_uses_its_own_parameters(model, x, calls):
     assert calls["forward"] == 1
 
 
-def test_wrappers_added_after_the_swap(model, x, calls):
+def test_wrappers_added_after_the_swap(model, x, calls, at_any_size):
     accelerate(model)
     parametrize.register_parametrization(model[2], "weight", nn.Tanh())
     inner = model[0].forward
     model[0].forward = lambda x: inner(x)  # as offloading libraries do
     fused = copy.deepcopy(model)(x)
-    assert calls["forward"] == 3
+    assert calls["forward"] == 2  # only its own code may read a parametrized weight
     assert_close(restore(model)(x), fused)
-    assert calls["forward"] == 3
+    assert calls["forward"] == 2
 
 
 def test_the_report_gives_each_reason():
@@ -223,7 +223,9 @@ def test_a_failure_partway_changes_nothing(model, monkeypatch):
 def test_verify_leaves_the_model_and_names_what_differs(model, x, monkeypatch):
     assert verify(model, x)[2:] == (1, 4)
     assert model.training and type(model[0]) is nn.LayerNorm and model[1].weight.grad is None
-    monkeypatch.setattr(norms, "rms_norm", lambda *a: 1.01 * normfuse.rms_norm(*a) + 0.01 * x)
+    real = KernelFunction.forward
+    wrong = staticmethod(lambda *given: (real(*given)[0].mul_(1.01).add_(x, alpha=0.01),))
+    monkeypatch.setattr(KernelFunction, "forward", wrong)
     with pytest.raises(AssertionError, match="verify: output differs by"):
         verify(accelerate(model), x)
     assert all(entry.applied for entry in report(model))
@@ -249,7 +251,7 @@ def test_torchscript_takes_an_accelerated_model(model, x, calls, jit):
     assert not calls
 
 
-def test_compilers_take_an_accelerated_model(model, x, calls):
+def test_compilers_take_an_accelerated_model(model, x, calls, at_any_size):
     expected = model(x)
     accelerate(model)
     assert_close(
@@ -262,7 +264,7 @@ def test_compilers_take_an_accelerated_model(model, x, calls):
     assert calls["forward"] == 3
 
 
-def test_a_model_built_on_meta(model, x, calls):
+def test_a_model_built_on_meta(model, x, calls, at_any_size):
     empty = accelerate(copy.deepcopy(model).to("meta"))
     assert empty(x.to("meta")).shape == x.shape
     empty.load_state_dict(model.state_dict(), assign=True)
@@ -279,4 +281,4 @@ def test_torchs_encoder_with_padding(calls):
     with torch.no_grad():
         expected = encoder(x, src_key_padding_mask=padding)
         assert_close(accelerate(encoder)(x, src_key_padding_mask=padding), expected)
-    assert calls["forward"] == 5
+    assert calls["forward"] == 1  # the last norm: a nested tensor would take a launch for each sample

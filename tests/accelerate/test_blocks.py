@@ -69,7 +69,8 @@ def block(forward, norm=nn.LayerNorm, p=0.0):
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
 @pytest.mark.parametrize("name", [*BLOCKS, *NOT_BLOCKS])
 def test_residual_blocks(name, norm, native):
-    stock, fused = pair(block((BLOCKS | NOT_BLOCKS)[name], norm), native.device, norms=False)
+    p = NEARLY_NONE if name == "dropout last" else 0.0  # at a rate of zero it is not there
+    stock, fused = pair(block((BLOCKS | NOT_BLOCKS)[name], norm, p), native.device, norms=False)
     assert_alike(stock, fused, native.randn(3, 5, 12, grad=True), native.randn(3, 5, 16, grad=True))
     assert ("residual" in kinds(fused)) == (name in BLOCKS) == native.calls["backward"]
 

@@ -174,16 +174,10 @@ def test_protenixs_adaptive_norm(calls):
     assert saved_tensors(fused, *inputs) == saved_tensors(stock, *inputs) - 1
 
 
-def test_layer_scale_joins_the_next_norm(monkeypatch):
-    from normfuse.accelerate.rules import sums
-
-    scales, real = [], sums.add_layer_norm
-    monkeypatch.setattr(
-        sums, "add_layer_norm", lambda **given: scales.append(given["input_scale"]) or real(**given)
-    )
+def test_layer_scale_joins_the_next_norm(calls):
     model = accelerate(tiny("dinov2", p=0.0))
     assert verify(model, torch.randn(2, 3, 32, 32)).gradient_error < 1e-4
-    assert [scale.shape for scale in scales] == [(32,)] * 2
+    assert [each.input_scale_per for each in calls.named("scaled_add_norm")] == ["column"] * 2
 
 
 def test_geglu_saves_its_projection_alone():

@@ -138,7 +138,7 @@ def test_with_lora_the_activation_still_fuses(first, x, calls):
     assert_alike(
         adapted(model), accelerate(adapted(twin)) if first else adapted(accelerate(twin)), x
     )
-    assert calls["glu"] == 2
+    assert calls["glu"] == 3  # once more for the adapter's gradient
 
 
 def test_with_a_quantised_linear_the_activation_still_fuses(x, calls):

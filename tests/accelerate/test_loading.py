@@ -151,9 +151,8 @@ def test_a_first_step_in_a_fresh_process_at_the_shipped_sizes():
     script = """
 import copy, torch, normfuse
 from architectures import tiny
-from normfuse.accelerate import swap
+from normfuse.accelerate.marks import mark_of
 ran = set()
-swap.note = lambda module, *kinds: ran.update(kinds)
 for kind in ("llama", "bert"):
     stock, tokens = tiny(kind), torch.randint(3, 60, (128, 64))
     grads = []
@@ -161,6 +160,7 @@ for kind in ("llama", "bert"):
         model.gradient_checkpointing_enable()
         model(tokens)[0].sin().sum().backward()
         grads.append(model.get_input_embeddings().weight.grad)
+        ran |= {f.kind for m in model.modules() for f in mark_of(m).findings if f.is_fused}
     assert (grads[0] - grads[1]).norm() < 1e-4 * grads[1].norm()
 assert ran >= {"residual", "mlp", "attention"}, ran
 """

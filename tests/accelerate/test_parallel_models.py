@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from conftest import counting
 from ranks import Ranks
-from thresholds import lift_limits
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -17,8 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from normfuse import accelerate, report
-from normfuse.accelerate.rules import sums
-from normfuse.runtime import activation
+from normfuse.accelerate.marks import fuse_at_any_size
 
 
 @pytest.fixture(scope="module")
@@ -63,25 +62,21 @@ def on_training(kind, wrapper, early, folder):
         state = get_model_state_dict(model)
         return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
 
-    def counted(holder, name):
-        real = getattr(holder, name)
-        patch.setattr(holder, name, lambda *a, **k: ran.append(name) or real(*a, **k))
-
     data, targets = torch.randint(1, 50, (3, 4, 6)), torch.randn(4, 6, 32)
     masks = torch.arange(6) < torch.randint(2, 6, (3, 4, 1))
     stock = build()
-    model, ran = wrapped(copy.deepcopy(stock)), []
-    with pytest.MonkeyPatch.context() as patch:
-        lift_limits(patch)
-        counted(sums, "add_layer_norm" if kind == "bert" else "add_rms_norm")
-        counted(activation, "activate")
+    model = wrapped(copy.deepcopy(stock))
+    fuse_at_any_size(model)
+    with counting() as calls:
         train(model, slice(dist.get_rank(), None, 2))
+    sums, activations = (len(calls.named(name)) for name in ("add_norm", "activation"))
     train(stock, slice(None))
     layers = 3 * 2 * (2 if wrapper == "checkpointed fsdp" else 1)  # steps, layers, recomputation
     if kind == "bert":
-        assert (ran.count("add_layer_norm"), ran.count("activate")) == (2 * layers + 3, layers + 3)
+        # The embeddings have one of each, and backward makes each layer's activation again.
+        assert (sums, activations) == (2 * layers + 3, layers + 3 + 3 * 2)
     else:
-        assert ran == ["add_rms_norm"] * layers
+        assert (sums, activations) == (layers, 0)
     assert sum(entry.applied for entry in report(model)) >= (13 if kind == "bert" else 7)
     assert_close(weights(model), stock.state_dict(), rtol=1e-4, atol=1e-5)
 

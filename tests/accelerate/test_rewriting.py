@@ -20,9 +20,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from normfuse import accelerate, report, restore, verify
-from normfuse.accelerate import rules
-from normfuse.accelerate.plan import limits
+from normfuse.accelerate.marks import Mark
 from normfuse.compat import apex, open_lm, protenix
+from normfuse.runtime.autograd import KernelFunction
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 
@@ -162,46 +162,37 @@ def pre_norm(self, x, context=None):
     return residual + h.sin()
 
 
-@pytest.fixture
-def sums(monkeypatch):
-    """`return_sum` for each call of an add norm."""
-    found = []
-
-    def noted(function, *args, **kwargs):
-        found.append(kwargs["return_sum"])
-        return function(*args, **kwargs)
-
-    for name in ("add_layer_norm", "add_rms_norm"):
-        monkeypatch.setattr(rules.sums, name, functools.partial(noted, getattr(rules.sums, name)))
-    return found
+def sums(calls):
+    """`return_sum` for each launch of an add norm."""
+    return [operation.return_sum for operation in calls.named("add_norm")]
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, Rms])
-def test_a_sum_that_is_used_again_is_fused_where_the_norm_is_sure_to_follow(norm, x, sums, calls):
+def test_a_sum_that_is_used_again_is_fused_where_the_norm_is_sure_to_follow(norm, x, calls):
     stock, fused = pair(block(pre_norm, norm))
     assert_alike(stock, fused, x)
-    assert sums == [True] and calls["forward"] == 1
+    assert sums(calls) == [True] and calls["forward"] == 1
     assert_alike(stock, fused, x, torch.randn(16))
-    assert sums == [True] and calls["forward"] == 2
+    assert sums(calls) == [True] and calls["forward"] == 2
 
 
 @pytest.mark.parametrize(("norm_first", "expected"), [(False, [False, False]), (True, [True])])
-def test_torchs_layer_fuses_each_sum_that_a_norm_follows(norm_first, expected, x, sums):
+def test_torchs_layer_fuses_each_sum_that_a_norm_follows(norm_first, expected, x, calls):
     assert_alike(*pair(nn.TransformerEncoderLayer(16, 2, 32, 1e-12, norm_first=norm_first)), x)
-    assert sums == expected
+    assert sums(calls) == expected
 
 
-def test_a_sum_that_leaves_the_forward_has_its_whole_gradient(x, sums):
+def test_a_sum_that_leaves_the_forward_has_its_whole_gradient(x, calls):
     def forward(self, x):
         h = x + x.sin()
         return self.norm(h), h
 
     grads = [torch.autograd.grad(y.cos().sum(), h) for y, h in (m(x) for m in pair(block(forward)))]
     assert_close(*grads)
-    assert not sums
+    assert not sums(calls)
 
 
-def test_a_norm_whose_result_is_dropped_gets_no_gradient(x, sums):
+def test_a_norm_whose_result_is_dropped_gets_no_gradient(x, calls):
     def forward(self, x):
         h = x + x.sin()
         y = self.norm(h)
@@ -209,7 +200,7 @@ def test_a_norm_whose_result_is_dropped_gets_no_gradient(x, sums):
 
     fused = accelerate(block(forward))
     fused(x)[0].sum().backward()
-    assert sums == [True] and fused.norm.weight.grad is None
+    assert sums(calls) == [True] and fused.norm.weight.grad is None
     assert_close(x.grad, 2 + 2 * x.detach().cos())
 
 
@@ -223,10 +214,10 @@ def test_a_norm_whose_result_is_dropped_gets_no_gradient(x, sums):
         protenix.FusedLayerNorm,
     ],
 )
-def test_the_adapters_norms_take_a_residual(norm, x, sums):
+def test_the_adapters_norms_take_a_residual(norm, x, calls):
     stock, fused = pair(Block(norm))
     assert_alike(stock, fused, x)
-    assert sums == [False] and all(entry.applied for entry in report(fused))
+    assert sums(calls) == [False] and all(entry.applied for entry in report(fused))
 
 
 def added_in_place(self, x):
@@ -244,7 +235,7 @@ def changed_through_an_alias(self, x):
 
 @pytest.mark.parametrize("forward", [added_in_place, changed_through_an_alias])
 def test_a_norms_input_may_be_changed_where_the_forward_shows_it(forward, x, calls, monkeypatch):
-    monkeypatch.setattr(limits, "_FEWEST_IN_TRAINING", 1 << 12)
+    monkeypatch.setattr(Mark, "any_size", False)
     module = block(forward, Rms)
     module.inner = nn.Sequential(Rms(), nn.Linear(16, 16))
     assert_alike(*pair(module.bfloat16()), x.bfloat16(), tolerance=0.2)
@@ -442,11 +433,13 @@ def test_verify_runs_what_training_runs_at_the_shipped_sizes(monkeypatch):
     model, x = accelerate(Block()), torch.randn(1024, 16)
     assert verify(model, x).not_run == ()
 
-    def wrong_with_dropout(*args, dropout_p, **kwargs):
-        return real(*args, dropout_p=dropout_p, **kwargs) * (1.01 if dropout_p else 1)
+    def wrong_with_dropout(ctx, call, seed, *operands):
+        results = real(ctx, call, seed, *operands)
+        results[0].mul_(1.01 if call.operation.NAME == "add_norm" and seed is not None else 1)
+        return results
 
-    real = rules.sums.add_layer_norm
-    monkeypatch.setattr(rules.sums, "add_layer_norm", wrong_with_dropout)
+    real = KernelFunction.forward
+    monkeypatch.setattr(KernelFunction, "forward", staticmethod(wrong_with_dropout))
     with pytest.raises(AssertionError, match="verify: output differs"):
         verify(model, x)
 

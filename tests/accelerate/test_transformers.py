@@ -248,7 +248,7 @@ def test_eager_attention_keeps_its_second_derivative(unpad, mask):
 
 def test_another_default_dtype(monkeypatch):
     monkeypatch.setattr(layer_probe, "_verdicts", {})
-    monkeypatch.setattr(registry._eager, "_tables", {})
+    monkeypatch.setattr(registry._eager, "_verdicts", {})
     torch.set_default_dtype(torch.bfloat16)
     try:
         model = accelerate(tiny("bert", attn_implementation="eager"), unpad=True)

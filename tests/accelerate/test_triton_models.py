@@ -174,7 +174,7 @@ def cudas_autocast(kernels, monkeypatch):
         checks.autocast_matters.cache_clear()
         checks._under_autocast.cache_clear()
 
-    monkeypatch.setattr(norms._formulas, "_tables", {})
+    monkeypatch.setattr(norms._formulas, "_verdicts", {})
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in ("layer_norm", "group_norm"):
             library.impl(name, in_float32(getattr(torch.ops.aten, name)), "AutocastCPU")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from normfuse.accelerate import marks
-from normfuse.accelerate.probe import code
+from normfuse.accelerate.probe import code, stock
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _EVERY_CHILD = {"children", "named_children", "modules", "named_modules", "_modules", "getattr"}
@@ -25,7 +25,7 @@ class _Habits(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _habits(kind: type, forward: object) -> _Habits:
-    functions = code.reached(forward, kind)
+    functions = [] if stock.is_torchs(forward) else code.reached(forward, kind)
     names = set[str]().union(*map(code.names, functions))
     return _Habits(
         names, any(map(code.has_raw_access, functions)), [*filter(code.asks_for_classes, functions)]

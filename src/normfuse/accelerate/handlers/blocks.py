@@ -10,7 +10,7 @@ from normfuse.accelerate import foreign, marks
 from normfuse.accelerate.marks import MARK, Finding
 from normfuse.accelerate.plan.planning import Assumed, Plan, Setting
 from normfuse.accelerate.plan.sites import Site
-from normfuse.accelerate.probe import stock
+from normfuse.accelerate.probe import code, stock
 from normfuse.accelerate.recognize import callees
 from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER
 from normfuse.accelerate.rewrite.rehearsal import Rehearsal
@@ -79,9 +79,7 @@ def examine(module: nn.Module, place: Place) -> list[Finding]:
     plan = Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, set()))
     roles = [callees.callee(plan, plan.let("{}", each), (), ()).role for each in module.children()]
     if isinstance(bare := rehearsed(module, place, hooks=False), str):
-        # Only the children can tell what was missed.
-        is_mlp = "linear" in roles and not {*roles}.isdisjoint(callees.GATES)
-        return [Finding("mlp", False, bare)] * is_mlp
+        return [Finding(kind, False, bare) for kind in _likely_kinds(module, roles)]
     found = marks.summary(each for each in bare.findings if _counts(each, module, roles))
     if any(map(is_hooked, module.children())) and not isinstance(
         real := rehearsed(module, place), str
@@ -92,6 +90,19 @@ def examine(module: nn.Module, place: Place) -> list[Finding]:
             Finding(each.kind, True, _HOOKED, idle=True) if each in idle else each for each in found
         ]
     return found
+
+
+def _likely_kinds(module: nn.Module, roles: Sequence[str]) -> list[str]:
+    """For a forward that cannot be rewritten, by its children and its bytecode."""
+    functions = code.reached(marks.forward_of(module), type(module))
+    names = set[str]().union(*map(code.names, functions))
+    held = [getattr(value, "__name__", "") for name, value in vars(module).items() if name in names]
+    activates = not {*callees.GATES}.isdisjoint([*roles, *names, *held])
+    likely = {
+        "residual": "norm" in roles and any(map(code.adds, functions)),
+        "mlp": "linear" in roles and activates,
+    }
+    return [kind for kind in likely if likely[kind]]
 
 
 def _counts(finding: Finding, module: nn.Module, roles: Sequence[str]) -> bool:

@@ -91,6 +91,11 @@ def asks_for_classes(function: FunctionType) -> bool:
     return any((step.opname, step.argval) in asked for step in _instructions(function.__code__))
 
 
+def adds(function: FunctionType) -> bool:
+    steps = _instructions(function.__code__)
+    return any(step.opname == "BINARY_ADD" or step.argrepr == "+" for step in steps)
+
+
 def catches(code: CodeType) -> bool:
     """Whether it has an `except` or a `finally`. Each `with` has a handler too."""
     steps = [step.opname for step in _instructions(code)]

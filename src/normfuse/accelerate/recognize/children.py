@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -146,7 +146,7 @@ def _pin(plan: Plan, of_object: Callable[[Any], Any], place: str, *holders: obje
         plan.fixed(place, *holders)
     elif isinstance(live, SCALARS) or constants or shared or live is ABSENT:
         plan.fixed(place, *holders)
-    elif isinstance(live, ModuleType) and of_object is id:
+    elif signature(live, of_object) == id(live) and not code.holds_state(live):
         plan.fixed(place, *holders)
     elif isinstance(live, Tensor):
         for each in (f"type({place})", f"{place}.dtype", f"{place}.shape"):

@@ -164,6 +164,7 @@ def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
         if (plan.wants("mlp") or plan.wants("residual")) and (input := plan.dense(x)):
             if facts := _result(plan, input, linear.weight, linear.bias):
                 return Branch(facts, input, linear._replace(consumes=consumes))
+            linear = None
     if linear and callee.child and not callee.child.is_tracked:
         return linear._replace(consumes=consumes).of(plan, x, linear.bias)
     return callee.called(plan, x, [recompute.consume]) if consumes else None
@@ -180,7 +181,7 @@ def _parameters(plan: Plan, callee: Callee) -> Linear | None:
 
 
 def _result(plan: Plan, x: Dense, weight: Value, bias: Value) -> Facts | None:
-    """If the layer is sure to accept x. If not, it runs at once, and raises on its own line."""
+    """If the layer is sure to accept x. If not, it is called, and raises on its own line."""
     w, b = (plan.dense(each, parameter=True) for each in (weight, bias))
     if not (w and b and x.device == w.device == b.device):
         return None

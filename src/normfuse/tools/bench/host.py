@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from normfuse import accelerate, backends
+from normfuse.accelerate.marks import fuse_at_any_size
 from normfuse.tools.bench import clocks
 from normfuse.tools.bench.models import twin
 from normfuse.tools.bench.results import OURS, Race
@@ -142,7 +143,7 @@ def _step_race(kind: str, driver: StandInDriver, quick: bool) -> Race:
     # With dropout, the CPU's attention is many operators, where a GPU's is one.
     settings = {"attention_probs_dropout_prob": 0.0} if kind == "bert" else {"use_cache": False}
     models = _contenders(narrow(kind, **settings).train())
-    importlib.import_module("normfuse.accelerate.marks").fuse_at_any_size(models[OURS])
+    fuse_at_any_size(models[OURS])
     tokens = torch.randint(_VOCABULARY, _STEP_TOKENS)
     parameters = list(models["stock"].parameters())
 
