@@ -61,6 +61,17 @@ def handed_over(module, x):
     return module.fc1(module.act3(module.fc0(x)) * x)
 
 
+def pruned(h):
+    h.data[..., ::2] = 0
+    return h
+
+
+class Clamping(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        y = func(*args, **kwargs or {{}})
+        return y.clamp(-1, 1) if func in (F.linear, F.gelu, F.layer_norm) else y
+
+
 class LayerScale(nn.Module):
     def __init__(self):
         super().__init__()
@@ -183,6 +194,16 @@ STATEMENTS = [
     "child = {A}\n{v} = child({L}({w}))",
     "for norm in self.norms:\n    {v} = norm({v} + {L}({w}))",
     "{v} = sum([{L}(each) for each in ({w}, {u})])",
+    "g = {L}({w})\n{v} = {A}(g) + sum([each.mean() for each in g.chunk(2, -1)])",
+    "g = {w} + {u}\n{v} = {N}(g) * sum(g.mean() for _ in range(2))",
+    "g = {w} + {u}\nr = g * {u}\n{w} = g - r\n{v} = {N}(g)",
+    "{v} = {w} + {D}({L}({u}))\n{v} = {v} + {L}({N}({v})) * {v}",
+    "{v} = {L}(pruned({A}({L}({w})) * {L}({u})))",
+    "g = {N}({w})\ng.data.mul_(0.5)\n{v} = {L}(g)",
+    "g = {N}({w})\n{v} = {L}(g) * {L}(g[:, :1]) + {L}(g.float().to(g))",
+    "{v} = {w} * 1\n{v} += torch.sigmoid({v}) * {L}({u})",
+    "{v} = {N}({w}) if type(self.norm0) is nn.LayerNorm else {u}",
+    "{v} = F.linear({A}({L}({w})), self.fc1.weight)",
     "peek = lambda: {v}\n{v} = {L}({w})\n{v} = {A}({v})\n{u} = peek() + {u}",
     "def bump():\n    nonlocal {v}\n    {v} = {v} * 0.5\n{v} = {L}({w})\nbump()\n{v} = {A}({v})",
     "{v} = {A}({u} := {L}({w}))",
@@ -209,6 +230,7 @@ COMPOUNDS = [
     "with torch.no_grad():\n    {v} = {N}({L}({w}) + {u})",
     "with torch.autocast('cpu', enabled=False):\n    {v} = {N}({L}({w}.to(x.dtype)) + {u})",
     "with contextlib.nullcontext():\n{0}",
+    "with Clamping():\n    {v} = {N}({L}({A}({L}({w}))) + {u})",
     "try:\n{0}\nfinally:\n{1}",
     "try:\n{0}\n    if {test}:\n        raise KeyError\n{1}\nexcept KeyError:\n    {v} = {G}({w})",
     "match self.early:\n    case True:\n        {v} = {L}({w})\n        {v} = {A}({v})",

@@ -1,7 +1,7 @@
 """A probe's verdicts, each of which holds while every value that the probe read stays the same."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -21,10 +21,12 @@ class Verdict(NamedTuple):
     reads: dict[Read, Hashable]  # and the same for what it read elsewhere
 
     def holds_for(self, module: nn.Module) -> bool:
-        return all(
-            signature(functools.reduce(step, path.split("."), module)) == expected
-            for path, expected in self.paths.items()
-        ) and all(signature(read.value(), id) == expected for read, expected in self.reads.items())
+        return _signed(module, self.paths, self.reads) == (self.paths, self.reads)
+
+
+def _signed(module: nn.Module, paths: Iterable[str], reads: Iterable[Read]) -> tuple[Any, Any]:
+    own = {path: signature(functools.reduce(step, path.split("."), module)) for path in paths}
+    return own, {read: signature(read.value(), id) for read in reads}
 
 
 class Memo(Generic[Found]):
@@ -45,15 +47,14 @@ class Memo(Generic[Found]):
 
         sandbox = Sandbox(module, function)
         found = running.isolated(lambda: probe(sandbox, call))
-        paths, reads = sandbox.paths, sandbox.reads
-        if isinstance(found, running.Effectful):
-            # It may count its calls. No other count would make it any better.
-            paths, reads = (
-                {k: v for k, v in each.items() if _is_steady(v)} for each in (paths, reads)
-            )  # type: ignore[assignment]
+        signed = _signed(module, sandbox.paths, sandbox.reads)
+        if isinstance(found, running.Effectful):  # it may count its calls, to no better end
+            for each in signed:
+                for name in [name for name in each if not _is_steady(each[name])]:
+                    del each[name]
         if len(self._verdicts) >= _MOST_KEYS:
             self._verdicts.clear()
-        verdict = Verdict(found, paths, reads)
+        verdict = Verdict(found, *signed)
         self._verdicts[key] = [verdict, *earlier][:_MOST_VERDICTS]
         return verdict
 

@@ -63,8 +63,8 @@ def refuse_tensors(path: str, value: object) -> NoReturn:
 class Sandbox:
     def __init__(self, module: nn.Module, function: Any) -> None:
         self.module, self.function = module, function
-        self.paths: dict[str, Hashable] = {}  # of the attributes read, from the module
-        self.reads: dict[Read, Hashable] = {}  # each with the value's signature
+        self.paths: dict[str, None] = {}  # of the attributes read, from the module
+        self.reads: list[Read] = []
         self._targets: dict[int, tuple[Any, Any]] = {}  # by a stand-in's id: it, and its target
         self._copies: dict[FunctionType, FunctionType] = {}
 
@@ -88,9 +88,8 @@ class Sandbox:
         return self._shown(self.function, "its forward", None)
 
     def _read(self, how: str, holder: object, name: str) -> Any:
-        value = (read := Read(how, holder, name)).value()
-        self.reads[read] = signature(value, id)
-        return value
+        self.reads.append(Read(how, holder, name))
+        return self.reads[-1].value()
 
     def _shown(self, value: Any, label: str, path: str | None) -> Any:
         """What the function gets for a value. `path` leads to it from the module, if one does."""
@@ -243,7 +242,7 @@ class Sandbox:
             if path is None:
                 value = self._read("attribute", target, name)
             else:
-                self.paths[path] = signature(value := step(target, name))
+                self.paths[path], value = None, step(target, name)
             if value is ABSENT:
                 raise AttributeError(name)
             if isinstance(value, MethodType) and value.__self__ is target:

@@ -20,7 +20,7 @@ from normfuse.accelerate.plan.guards import UNKNOWN, Value
 from normfuse.accelerate.plan.planning import Assumed, Needed, Operand, Pending, Plan, Setting
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER, Body
-from normfuse.accelerate.rewrite.links import Path
+from normfuse.accelerate.rewrite.links import Match, Path
 from normfuse.runtime.private.modules import registered
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -63,16 +63,31 @@ class Rehearsal:
         parameters = [each.arg for each in body.tree.args.args if each.arg != body.self]
         remade, returned = set(parameters[:has_recipe]), list[Operand]()
 
-        def cases(node: ast.expr, is_operand: bool) -> list[Operand]:
+        def cases(node: ast.expr, is_operand: bool = False) -> list[Operand]:
             givers = body.links.givers.get(node, ()) if is_operand else ()
-            if found := [
-                x for giver in givers for x in results.get(giver, ()) if isinstance(x, Pending)
-            ]:
-                return found  # type: ignore[return-value]
-            if flow.base(node) in remade or any(map(self._has_recipe, results.get(node, ()))):
-                return [_REMADE]
+            lazy = [x for each in givers for x in results.get(each, ()) if isinstance(x, Pending)]
+            if lazy or flow.base(node) in remade or any(map(self._has_recipe, results.get(node, ()))):
+                return [*lazy] or [_REMADE]
             distinct = {type(value): value for value in _values(node, self._module, body)}
             return [*map(self._known, distinct.values())] or [_ANY]
+
+        def site(node: ast.AST, match: Match) -> Iterator[Operand]:
+            setting = body.setting(node) if node in body.matches else Setting()
+            given, follows = [cases(each, each in match.operands) for each in match.arguments], False
+            for arguments in map(list, itertools.islice(itertools.product(*given), _MOST_CASES)):
+                # A loop over children may give one's result to the next.
+                arguments[1:2] = [_REMADE] if follows else arguments[1:2]
+                result = self._decided(match.decide, setting, arguments)
+                if isinstance(result, Delegated):
+                    inner = REWRITER.body(body.owner, *result)
+                    if not isinstance(inner, str) and inner not in (body, *callers):
+                        passes = [*map(cases, getattr(node, "args", [])[:1])] == [[_REMADE]]
+                        yield from self.function(inner, passes, (body, *callers))
+                elif match.sort == "call" and self._gives_recipe(self._live.get(arguments[0].text)):
+                    follows = len(given[0]) > 1
+                    yield _REMADE
+                else:
+                    yield result
 
         for node in body.nodes:
             match = body.matches.get(node) or body.dropped.get(node)
@@ -82,25 +97,9 @@ class Rehearsal:
                 continue
             if match:
                 self.sorts.add(match.sort)
-                setting = body.setting(node) if node in body.matches else Setting()
-                given = [cases(each, each in match.operands) for each in match.arguments]
-                for arguments in itertools.islice(itertools.product(*given), _MOST_CASES):
-                    found = results.setdefault(node, [])
-                    result: Any = self._decided(match.decide, setting, [*arguments])
-                    if isinstance(result, Delegated):
-                        inner = REWRITER.body(body.owner, *result)
-                        if not isinstance(inner, str) and inner not in (body, *callers):
-                            first = getattr(node, "args", [])[:1]
-                            passes = any(cases(each, False) == [_REMADE] for each in first)
-                            found += self.function(inner, passes, (body, *callers))
-                    elif match.sort == "call" and self._gives_recipe(
-                        self._live.get(arguments[0].text)
-                    ):  # type: ignore[union-attr]
-                        found.append(_REMADE)
-                    else:
-                        found += result if isinstance(result, list) else [result]
+                results[node] = list(site(node, match))
             elif isinstance(node, (ast.Assign, ast.Return)) and node.value:
-                outcomes = results.get(node.value) or cases(node.value, False)
+                outcomes = results.get(node.value) or cases(node.value)
                 is_remade = any(map(self._has_recipe, outcomes))
                 remade = (remade | flow.rebound(node)) if is_remade else remade - flow.rebound(node)
                 returned += outcomes if isinstance(node, ast.Return) else ()

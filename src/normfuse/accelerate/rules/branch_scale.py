@@ -12,7 +12,7 @@ from normfuse.accelerate.rules.sums import KIND, Scaled
 
 
 def on_product(plan: Plan, left: Operand, right: Operand) -> Operand | None:
-    if not (plan.goes_to("sum") and plan.wants(KIND)):
+    if not (plan.goes_to(*Scaled.TAKERS) and plan.wants(KIND)):
         return None
     a, b = (plan.facts(each, parameter=True) for each in (left, right))
     if not (a and b):
@@ -27,7 +27,7 @@ def on_product(plan: Plan, left: Operand, right: Operand) -> Operand | None:
 
 
 def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
-    if callee.plays("scale") and callee.scale and plan.goes_to("sum", "call") and plan.wants(KIND):
+    if callee.plays("scale") and callee.scale and plan.goes_to(*Scaled.TAKERS) and plan.wants(KIND):
         return _scaled(plan, x, callee.scale, False)
     return None
 

@@ -166,7 +166,7 @@ def _probe(sandbox: Sandbox, call: None) -> bool:
 
     audit = Audit(_EAGER_OPERATIONS)
     eager = sandbox.method(audit, refuse_tensors, {F.dropout: dropout})
-    sandbox.paths["training"] = signature(sandbox.module.training)
+    sandbox.paths["training"] = None
     for given in (mask, None):
         with audit:
             got = eager(q, k, v, given, scaling=0.3, dropout=0.25)

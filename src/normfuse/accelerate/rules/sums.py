@@ -25,7 +25,7 @@ _OPERATOR = Work(1, 0.1)
 class Scaled(Pending):
     """`scale * branch`, where the scale broadcasts."""
 
-    TAKERS = frozenset(["sum"])
+    TAKERS = frozenset(["sum", "call"])  # which may be an identity, as stochastic depth often is
 
     branch: Branch
     scale: Dense

@@ -50,15 +50,15 @@ def narrow(kind: str, layers: int = _LAYERS, head: bool = True, **settings: Any)
 # ---- Counting, which has no noise
 
 
-def count_calls(run: Callable[[], object]) -> Counter[str]:
+def count_calls(run: Callable[[], object], warm: int = 2) -> Counter[str]:
     """The profiler's events in a warm `run()`: "call" for Python's functions, "c_call" for C's."""
     counts: Counter[str] = Counter()
 
     def count(frame: object, event: str, argument: object) -> None:
         counts[event] += 1
 
-    run()
-    run()
+    for _ in range(warm):
+        run()
     previous, collects = sys.getprofile(), gc.isenabled()
     gc.disable()  # a collection would run other objects' finalizers
     sys.setprofile(count)
