@@ -1,12 +1,10 @@
 """The launcher's own configurations, compiled for GPUs that need not be there."""
 
 import json
-import os
-import subprocess
-import sys
 from itertools import cycle
 from pathlib import Path
 
+import fresh
 import pytest
 from hungry import HUNGRY
 
@@ -26,8 +24,7 @@ SPILLS |= {"layer_norm:bfloat16:8192": 8}
 
 def reports_for(target, cells):
     script = Path(__file__).with_name("triton_reports.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output([sys.executable, script, target, *cells], env=environment)
+    output = fresh.output_of(script, target, *cells, environment={"TRITON_INTERPRET": "0"})
     return [json.loads(line) for line in output.splitlines()]
 
 

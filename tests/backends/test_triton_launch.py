@@ -2,12 +2,11 @@
 
 import json
 import math
-import os
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
+import fresh
 import pytest
 import torch
 from conftest import INTERPRETED, ON_GPU, forget_backends
@@ -27,10 +26,14 @@ releases = pytest.mark.parametrize("release", ["installed", ON_NEWEST])
 
 
 def script(target, function, release="installed"):
-    paths = [str(NEWEST)] * (release == "newest") + [os.environ.get("PYTHONPATH", "")]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, Path(__file__).with_name("triton_launches.py"), target, function]
-    found = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+    output = fresh.output_of(
+        Path(__file__).with_name("triton_launches.py"),
+        target,
+        function,
+        environment={"TRITON_INTERPRET": "0"},
+        first_on_path=[NEWEST] * (release == "newest"),
+    )
+    found = json.loads(output.splitlines()[-1])
     version = tuple(map(int, found.pop("triton").split(".")[:2]))
     assert release != "newest" or version == launcher._NEWEST_KNOWN
     return found

@@ -1,12 +1,13 @@
 """Real processes on loopback, which stay up from one test to the next."""
 
 import datetime
-import multiprocessing
+import multiprocessing.connection
 import os
 import tempfile
 import traceback
 from pathlib import Path
 
+import fresh
 import torch
 import torch.distributed as dist
 
@@ -53,13 +54,11 @@ class Ranks:
             waiting = [connection for connection in waiting if connection not in ready]
 
     def _start(self):
-        self._folder, context = tempfile.TemporaryDirectory(), multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
         meeting = Path(self._folder.name, "store").as_uri()
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self.size, meeting))
-            process.start()
-            self._processes[ours] = process
+            ours, theirs = fresh.CONTEXT.Pipe()
+            self._processes[ours] = fresh.start(_serve, theirs, rank, self.size, meeting)
 
     def stop(self):
         while self._processes:
