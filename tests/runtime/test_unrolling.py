@@ -1,6 +1,8 @@
-"""The runtime's generated code: it passes the linter, and its cache key forgets nothing."""
+"""The runtime's generated code: it passes the linter, stays short, and its key forgets nothing."""
 
 import builtins
+import dataclasses
+import functools
 import itertools
 import json
 import random
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 
+import forms
 import pytest
 import torch
 from conftest import forget_backends
@@ -16,6 +19,7 @@ from normfuse import backends
 from normfuse.ops import OPERATIONS
 from normfuse.runtime import bound, route, unrolling
 from normfuse.runtime.private import calls
+from normfuse.tools.bench.host import count_calls
 from normfuse.tools.check.cases import CASES, LAYOUTS
 
 CPU = torch.device("cpu")
@@ -103,6 +107,28 @@ def test_every_template_passes_the_linter_for_every_operation(routed, monkeypatc
     for fault in json.loads(subprocess.check_output(command)):
         with open(fault["filename"]) as file:
             pytest.fail(f"{fault['code']} {fault['message']}, in\n{file.read()}")
+
+
+# ---- The cost
+
+
+@pytest.mark.parametrize("form", ["plain", "add with its sum", "glu", "activation", "rotary"])
+def test_a_warm_call_enters_little_python(form, fresh_backends):
+    """Whatever is added here, every layer of a model pays several times."""
+    case = dataclasses.replace(forms.CASES[form], layout="heads" if "rot" in form else "dense")
+    arguments = case.build(CPU)[0]
+    case.callee(**arguments)
+    call = next(iter(bound.cache.values()))
+    operands = [arguments.get(name) for name in call.operation.names()]
+    draws = call.operation.dropout_p > 0
+
+    def entered():
+        return count_calls(functools.partial(call.run, *operands, None, None))["call"] - draws
+
+    # run, the Function's forward, the bound one, and one or two methods of the context.
+    assert entered() == 3 + min(call.differentiable, 2)
+    with torch.no_grad():
+        assert entered() == 1
 
 
 # ---- The key

@@ -37,7 +37,15 @@ def test_decoding_is_one_token_at_a_time_from_a_cache(kind):
     assert seen == [(1, 0 if kind == "bert" else length) for length in range(4)]
 
 
-def test_the_host_suite(tmp_path):
+def test_the_host_suite(tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def one_here(count, *others, **options):
+        """Only the stand-in driver needs a process of its own."""
+        with workers(1, *others, **options) as (pool,):
+            yield ThreadPoolExecutor(1), pool
+
+    workers = bench.workers
+    monkeypatch.setattr(bench, "workers", one_here)
     output = normfuse("bench", "host", "--quick", "--output", tmp_path / "r.json")
     results = Results.load(tmp_path / "r.json")
     assert not results.skipped and "stock again speed-up" in output

@@ -176,9 +176,10 @@ def _models(
 
 
 def _host(results: Results, quick: bool, warm_allocator: bool, bar: Progress) -> None:
-    for part in bar.track((host.calls, host.decoding, host.steps), description="host"):
-        bar.refresh()
-        with workers(1, torch.device("cpu"), warm_allocator, threads=1) as (pool,):
+    with workers(2, torch.device("cpu"), warm_allocator, threads=1) as (native, stand_in):
+        parts = {host.calls: native, host.decoding: native, host.steps: stand_in}
+        for part, pool in bar.track(parts.items(), description="host"):
+            bar.refresh()
             try:
                 results.races += pool.submit(part, quick).result()
             except ImportError as error:  # no transformers, or no Triton
