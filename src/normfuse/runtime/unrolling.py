@@ -367,14 +367,11 @@ def _readable(operation: Operation, names: Iterable[str]) -> str:
     """Whether the kernel reads these tensors in place, and `empty_like` suits its results."""
     tests = []
     for name in names:
-        per, contiguous = operation.describe(name)[0], f"{name}.is_contiguous()"
-        dense_rows = f"(strides := {name}.stride())[-1] == 1 and 1 not in strides[:-1]"
-        if operation.layout != "strided" or per not in ("element", "table"):
-            tests.append(contiguous)
-        elif per == "table":
-            tests.append(f"({contiguous} or {dense_rows})")
-        else:  # most often a transposed view of heads
-            tests.append(f"({dense_rows} or {contiguous})")
+        test = f"{name}.is_contiguous()"
+        if operation.layout == "strided" and operation.describe(name)[0] in ("element", "table"):
+            # Such as a transposed view of heads. That of one token is contiguous.
+            test = f"({test} or (strides := {name}.stride())[-1] == 1 and 1 not in strides[:-1])"
+        tests.append(test)
     return " and ".join(tests)
 
 
