@@ -205,7 +205,8 @@ def run(
         fit=_fit(call, scope) if call.checks else True,
         draw="if seed is None: seed = draw_seed(device)" if operation.dropout_p > 0 else "",
         trains=trains,
-        differentiable=listed([*outputs, *["_" for _ in operation.tracked]]),
+        # Any tracked extras follow. How many is for the chosen call to say.
+        differentiable=listed([*outputs, "*_"] if operation.tracked else outputs),
         chosen=chosen,
         readable=_readable(operation, call.elements),
         allocations=_allocations(call, outputs, scope, "empty_like"),
