@@ -281,4 +281,6 @@ def test_torchs_encoder_with_padding(calls):
     with torch.no_grad():
         expected = encoder(x, src_key_padding_mask=padding)
         assert_close(accelerate(encoder)(x, src_key_padding_mask=padding), expected)
-    assert calls["forward"] == 1  # the last norm: a nested tensor would take a launch for each sample
+    assert (
+        calls["forward"] == 1
+    )  # the last norm: a nested tensor would take a launch for each sample

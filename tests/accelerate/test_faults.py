@@ -199,7 +199,9 @@ def test_factors_are_evaluated_from_left_to_right(in_place, x):
             owner.level = owner.level.add_(1) if in_place else owner.level + 1
             return x
 
-    stock, fused = pair(block(lambda self, x: (1 + self.level) * self.track(x) + self.fc2(self.act(self.fc1(x)))))
+    stock, fused = pair(
+        block(lambda self, x: (1 + self.level) * self.track(x) + self.fc2(self.act(self.fc1(x))))
+    )
     for model in (stock, fused):
         model.level, model.track = torch.ones(16), Track(16, elementwise_affine=False)
         model.track.owner = [model]
@@ -324,7 +326,13 @@ def gated_in_place(self, x):
 
 @pytest.mark.parametrize(
     "forward",
-    [with_a_comprehension, with_a_comprehension_inside, with_other_arithmetic, with_the_sum_twice, gated_in_place],
+    [
+        with_a_comprehension,
+        with_a_comprehension_inside,
+        with_other_arithmetic,
+        with_the_sum_twice,
+        gated_in_place,
+    ],
 )
 def test_no_lazy_value_reaches_the_models_code(forward, x):
     assert_alike(*pair(block(forward)), x)

@@ -49,7 +49,12 @@ def replace_a_child(file, model, draw):
 def script_a_child(file, model, draw):
     name = draw.choice(["fc0", "act0", "act3", "norm0"])
     if hasattr(torch.jit, "script") and type(child := getattr(model, name)) is not file.Logger:
-        fresh = {"fc0": nn.Linear(16, 16), "act0": nn.GELU(), "act3": nn.SiLU(), "norm0": nn.LayerNorm(16)}
+        fresh = {
+            "fc0": nn.Linear(16, 16),
+            "act0": nn.GELU(),
+            "act3": nn.SiLU(),
+            "norm0": nn.LayerNorm(16),
+        }
         scripted = fresh[name].to(next(model.parameters()).dtype)
         if scripted.state_dict().keys() == child.state_dict().keys():
             scripted.load_state_dict(child.state_dict())
@@ -64,7 +69,9 @@ def parametrise(file, model, draw):
             file.LOG.append("parametrisation")
             return 0.5 * weight
 
-    for child in (getattr(model, name) for name in draw.sample(["fc0", "fc1", "norm0", "norm1"], 2)):
+    for child in (
+        getattr(model, name) for name in draw.sample(["fc0", "fc1", "norm0", "norm1"], 2)
+    ):
         if isinstance(vars(child)["_parameters"], dict) and hasattr(child, "weight"):
             parametrize.register_parametrization(child, "weight", Logged())
 
@@ -104,8 +111,14 @@ def change_childrens_settings(file, model, draw):
 
 def change_parameters(file, model, draw):
     dtype = next(model.parameters()).dtype
-    for name, value in (("fc0", None), ("fc1", nn.Parameter(torch.ones(16, dtype=dtype))), ("norm0", None)):
-        if type(vars(child := getattr(model, name))["_parameters"]) is dict and hasattr(child, "bias"):
+    for name, value in (
+        ("fc0", None),
+        ("fc1", nn.Parameter(torch.ones(16, dtype=dtype))),
+        ("norm0", None),
+    ):
+        if type(vars(child := getattr(model, name))["_parameters"]) is dict and hasattr(
+            child, "bias"
+        ):
             child.bias = value
     model.layer_scale.gamma = nn.Parameter(torch.full((1, 1), 2.0, dtype=dtype))
 
@@ -204,8 +217,13 @@ def check(seed, folder, seen):
     stock = file.Model().to(dtype)
     for parameter in stock.parameters():
         nn.init.normal_(parameter, 0.7 * (parameter.ndim == 1), 0.2)
-    inputs, plain = torch.randn(2, 3, 5, forwards.WIDTH, dtype=dtype).unbind(), contextlib.nullcontext
-    if isinstance(observe(file, copy.deepcopy(stock), inputs, precision == "autocast", plain, seed), str):
+    inputs, plain = (
+        torch.randn(2, 3, 5, forwards.WIDTH, dtype=dtype).unbind(),
+        contextlib.nullcontext,
+    )
+    if isinstance(
+        observe(file, copy.deepcopy(stock), inputs, precision == "autocast", plain, seed), str
+    ):
         return False
     fused, wide = accelerate(copy.deepcopy(stock), norms=seed % 7 > 0), copy.deepcopy(stock).float()
     if seed % 4:  # the rest keep the shipped sizes
@@ -228,7 +246,12 @@ def check(seed, folder, seen):
         exact = expected
         if precision != "float32":
             exact = observe(file, wide, [x.float() for x in given], False, context, seed)
-        assert_same(got, expected, expected if isinstance(exact, str) else exact, 1e-4 if precision == "float32" else 0.06)
+        assert_same(
+            got,
+            expected,
+            expected if isinstance(exact, str) else exact,
+            1e-4 if precision == "float32" else 0.06,
+        )
         seen["compared"] += 1
     seen.update({f.kind for m in fused.modules() for f in marks.mark_of(m).findings if f.is_fused})
     return True

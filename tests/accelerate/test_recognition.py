@@ -81,7 +81,7 @@ FORMS = {
 @pytest.mark.parametrize(
     ("dtype", "weights"), [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F32, BF16)], ids=str
 )
-def test_each_form_keeps_its_rounding_and_dtype(form, dtype, weights, native):
+def test_each_form_keeps_its_rounding_and_dtype(form, dtype, weights, native, at_any_size):
     stock = randomised(module_of(FORMS[form])).to(native.device, weights)
     fused = accelerate(copy.deepcopy(stock))
     for scale in (1, 1e-3):
@@ -152,7 +152,7 @@ def test_an_impostor_is_declined_and_no_state_changes(impostor):
     assert not LOG and not COUNT and "Error" not in entry.reason
 
 
-def test_a_verdict_follows_every_value_that_it_read(monkeypatch, calls):
+def test_a_verdict_follows_every_value_that_it_read(monkeypatch, calls, at_any_size):
     closed, table = 1e-6, {"eps": 1e-6}
 
     def helper(x, eps=1e-6):
@@ -223,7 +223,7 @@ def test_a_norm_first_probed_during_backward(native, monkeypatch):
 
     module = accelerate(module_of(FORMS["llama"]).to(native.device))
     x, threaded, real = native.randn(5, WIDTH, grad=True), [], running.gradients
-    monkeypatch.setattr(probing, "gradients", gradients)
+    monkeypatch.setattr(running, "gradients", gradients)
     x.register_hook(module)
     x.backward(torch.ones_like(x))
     assert threaded == [False, False] and native.calls["forward"] == 1
@@ -334,7 +334,7 @@ def instantiate(path, name, **settings):
         return None
 
 
-def test_the_census(calls):
+def test_the_census(calls, at_any_size):
     found, missed = Counter(), []
     for path, name, label in CENSUS:
         family = next(each for each, labels in FAMILIES.items() if label.startswith(labels))

@@ -343,8 +343,8 @@ def test_the_report_follows_a_layers_settings(before):
 
 def test_the_report_on_llama():
     text = " ".join(str(report(accelerate(tiny("llama", p=0.0)))).split())
-    assert "11 of 13 fused" in text and "rms_norm 5 0" in text and "rotary 2 0" in text
-    assert "attention 2 layers.*.self_attn it runs SDPA" in text and "unpad" not in text
+    assert "11 of 11 fused" in text and "rms_norm 5 0" in text and "rotary 2 0" in text
+    assert "attention" not in text and "unpad" not in text
 
 
 # ---- What a swap must not disturb

@@ -1,5 +1,6 @@
 """Attention on tensors of shape [batch, heads, tokens, size], where torch's SDPA falls short."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,10 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normfuse.accelerate.marks import Finding, Mark
 from normfuse.accelerate.plan.devices import autocast_dtype, is_supported, on_gpu
+from normfuse.backends import forced
+from normfuse.ops import dropout
+from normfuse.ops.activation import Activation
 from normfuse.runtime import recompute
-from normfuse.runtime.activation import activate
+from normfuse.runtime.kernels import Kernel
+from normfuse.runtime.private.calls import any_autocast
 
+FUSED = Finding("attention", True)
 # On the CPU, sequences this long on average are worth a call each.
 _LONG = 24
 # With no larger value in a row of the mask, rounding loses the scores beside it.
@@ -28,6 +35,7 @@ def attend(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    mark: Mark | None = None,
 ) -> Tensor:
     """`F.scaled_dot_product_attention`, which on the CPU leaves its fused path for dropout."""
     ordinary = query.ndim == 4 and key.shape[:2] == value.shape[:2] and query.numel() * key.numel()
@@ -46,6 +54,8 @@ def attend(
                     attn_mask = attn_mask.to(low)
                 if (found := attn_mask.amax(-1, keepdim=True) == -math.inf).any():
                     blind, attn_mask = found, attn_mask.masked_fill(found, 0)
+            if mark is not None:
+                mark.ran[FUSED.kind] = (FUSED,)
             result, _ = with_weights(query, key, value, attn_mask, dropout_p, scale)
             return result if blind is None else result.masked_fill(blind, 0)
     return F.scaled_dot_product_attention(
@@ -70,16 +80,24 @@ def with_weights(
 
     `mask` is added to the scores.
     """
-    dtype = autocast_dtype(query.device) or query.dtype
+    if any_autocast() and (low := autocast_dtype(query.device)):
+        with torch.autocast(query.device.type, enabled=False):
+            result, weights = with_weights(query.float(), key, value, mask, dropout_p, scale)
+        return result.to(low), weights
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    with torch.autocast(query.device.type, enabled=False):
-        scores = (query.float() * scale) @ key.float().mT
-        if mask is not None:
-            scores += mask
-        weights = scores.softmax(-1)
-        del scores
-        weights = activate(weights, None, "identity", dropout_p)
-        return recompute.consume(torch.matmul, weights, value.float()).to(dtype), weights
+    scores = (query.float() * scale) @ key.float().mT
+    if mask is not None:
+        scores += mask
+    weights = scores.softmax(-1)
+    del scores
+    kernel, seed = _dropout(dropout_p, forced.name), dropout.draw_seed(query.device)
+    weights = recompute.made(kernel, seed, weights, None)
+    return recompute.consume(torch.matmul, weights, value.float()).to(query.dtype), weights
+
+
+@functools.lru_cache(maxsize=64)
+def _dropout(p: float, backend: str | None) -> Kernel:
+    return Kernel(Activation, ("identity", p), routed=True)
 
 
 def in_place_of_eager(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.runtime.private.modules import hooks_of, registered
+from normfuse.runtime.private.modules import hooks_of
 
 # Their code and their hooks change no activation behind autograd's back.
 _LIBRARIES = frozenset(
@@ -48,4 +48,8 @@ def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)`, `module.compile()`, or a compiled `forward` on the instance."""
     state = vars(module)
     compiled = hasattr(state.get("forward"), "_torchdynamo_orig_callable")
-    return compiled or "_orig_mod" in registered(module) or bool(state.get("_compiled_call_impl"))
+    return (
+        compiled
+        or "_orig_mod" in state.get("_modules", ())
+        or bool(state.get("_compiled_call_impl"))
+    )

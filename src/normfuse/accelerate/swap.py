@@ -164,7 +164,8 @@ def _enter(original: Any, handler: Handler, plan: Plan) -> Value:
     """The function to run for a call of the module."""
     stock = plan.expression("{}.forward", original)
     unfused = plan.call(functools.partial, handler.unfused, stock) if handler.unfused else stock
-    if plan.holds(*modes.ANY_TRACER):
+    saves_nothing = "{}() and {}()", torch.is_inference_mode_enabled, torch.is_grad_enabled
+    if plan.holds(*modes.ANY_TRACER) or plan.holds(*saves_nothing):
         return unfused
     if plan.holds(*modes.ANY_MODE):
         if plan.holds("{}()", calls.recorded):

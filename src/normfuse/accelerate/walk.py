@@ -142,7 +142,8 @@ def examined(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator
         place = Place(
             modules.get(parent) if name else None, latest.get(parent), dtype, on_gpu, rehearsals
         )
-        latest.update({parent: module} if name else {})
+        if name and not isinstance(module, nn.Identity):
+            latest[parent] = module
         taken = marks.handler_of(module)
         for handler in (
             () if not marks.has_python_forward(module) else [taken] if taken else _EXAMINED

@@ -47,7 +47,9 @@ def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any
     """Note that the kernel would give this result."""
     if result.grad_fn is None or not saving.hooks_are_allowed():
         return
-    recipes, kept, versions = _recipes(saving.top_hooks(False)), [*operands, None, seed], []
+    if (hooks := saving.top_hooks(False)) or local.pack:
+        _follow(hooks)
+    recipes, kept, versions = local.recipes, [*operands, None, seed], []
     for index, operand in enumerate(operands):
         if operand is None:
             continue
@@ -71,7 +73,9 @@ def forget(passed: Any = None) -> Any:
 def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, ...)`, which saves the recipe for x if there is one."""
     outer, base = saving.top_hooks(False), x if x._base is None else x._base
-    recipe = _recipes(outer).get(id(base))
+    if outer or local.pack:
+        _follow(outer)
+    recipe = local.recipes.get(id(base))
     if recipe is None or base._version:
         return function(x, *args, **kwargs)
     saver = _Saver()
@@ -84,15 +88,14 @@ def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: An
         del saver.recipe, saver.x, saver.base  # autograd may hold on to the hook
 
 
-def _recipes(hooks: Hooks | None) -> dict[int, Recipe]:
-    """Those that were made under these hooks. Another's operands are not saved where these are."""
+def _follow(hooks: Hooks | None) -> None:
+    """Drop the recipes that were made under other hooks, whose operands are not saved here."""
     pack: Any = hooks and hooks[0]
     while type(pack) is _Saver:
         pack = pack.outer and pack.outer[0]
     if pack is not local.pack:
         local.recipes.clear()
         local.pack = pack
-    return local.recipes
 
 
 # What a hook gives autograd is a function that unpacks, and then its arguments.
@@ -121,19 +124,16 @@ class _Saver:
         for operand, version in self.recipe.versions:
             if operand._version != version:
                 return self._kept(tensor)
-        source = _place_of(x) if casts else None
-        return _viewed, self._packed(self.recipe), source, casts, _place_of(tensor)
+        source = casts and (x.shape, x.stride(), x.storage_offset())
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _viewed, self._packed(self.recipe), source, casts, place
 
     def _packed(self, recipe: Recipe) -> Packed:
         """Afresh for each consumer, because a checkpoint lets a tensor be unpacked only once."""
-        operands = [
-            each
-            if each is None
-            else self._packed(each)
-            if type(each) is Recipe
-            else self._kept(each)
-            for each in recipe.operands
-        ]
+        operands = [*recipe.operands]
+        for index, each in enumerate(operands):
+            if each is not None:
+                operands[index] = self._packed(each) if type(each) is Recipe else self._kept(each)
         return _remade, recipe.kernel, operands
 
     def _kept(self, tensor: Tensor) -> Packed:
@@ -141,10 +141,6 @@ class _Saver:
             return self.outer[1], self.outer[0](tensor)
         # A result would hold its own node. ZeRO-3 counts on a parameter being saved as itself.
         return _checked, tensor if tensor.grad_fn is None else tensor.detach(), tensor._version
-
-
-def _place_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _unpack(packed: Packed) -> Tensor:

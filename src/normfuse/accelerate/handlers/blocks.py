@@ -48,11 +48,7 @@ def rehearsed(module: nn.Module, place: Place, hooks: bool = True) -> Rehearsal 
         return found  # type: ignore[no-any-return]
 
     def gives_recipe(child: object) -> bool:
-        if (
-            not isinstance(child, nn.Module)
-            or is_leaf(child)
-            or not marks.has_python_forward(child)
-        ):
+        if not (isinstance(child, nn.Module) and marks.has_python_forward(child)) or is_leaf(child):
             return False
         inner = rehearsed(child, place._replace(previous=None), hooks)
         return not isinstance(inner, str) and inner.ends_in_a_recipe

@@ -137,6 +137,8 @@ class Plan(Guard):
         grad, autocast = (
             self.holds("{}()", f) for f in (torch.is_grad_enabled, calls.any_autocast)
         )
+        if grad and self.holds("{}()", torch.is_inference_mode_enabled):  # nothing can be saved
+            return None
         return Mode(grad, autocast, watcher != "nobody")
 
     @property

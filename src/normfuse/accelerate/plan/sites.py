@@ -115,7 +115,8 @@ class Site:
         try:
             result = delivered(plan, self._decide(plan, *operands))
         except Needed as needed:
-            plan.steps, plan.findings, key = [], [], key + 1
+            plan.steps, key = [], key + 1
+            plan.findings = [each for each in plan.findings if not each.is_fused]
             place = next(index for index, each in enumerate(operands) if each is needed.pending)
             met, arguments[place] = [met[place]], forced(plan, needed.pending)
             again = plan.expression("{}.run", self)
@@ -124,8 +125,7 @@ class Site:
             if holder and isinstance(operand, Pending) and not operand.holder:
                 plan.step("{}[:] = {}", holder.lazy, (TAKEN,))
                 _stop_waiting(plan, holder)
-        if plan.findings:
-            plan.step("{}.ran[{}] = {}", plan.mark, key, tuple(plan.findings))
+        plan.step("{}.ran[{}] = {}", plan.mark, key, tuple(plan.findings))
         return result
 
     def _met(self, plan: Plan, index: int, x: Value) -> tuple[Operand, Holder | None]:

@@ -48,7 +48,9 @@ class Memo(Generic[Found]):
         sandbox = Sandbox(module, function)
         found = running.isolated(lambda: probe(sandbox, call))
         signed = _signed(module, sandbox.paths, sandbox.reads)
-        if isinstance(found, running.Effectful):  # it may count its calls, to no better end
+        # It may count or log its calls, and no other count would make it any better.
+        fails = found is running.FAILED and sum(each.found is found for each in earlier) > 1
+        if fails or isinstance(found, running.Effectful):
             for each in signed:
                 for name in [name for name in each if not _is_steady(each[name])]:
                     del each[name]

@@ -12,6 +12,7 @@ from torch import Tensor
 from normfuse.backends import use_backend
 
 Found = TypeVar("Found")
+FAILED = "it could not be run on a trial input"
 
 
 class Declined(BaseException):
@@ -19,7 +20,7 @@ class Declined(BaseException):
 
 
 class Effectful(str):
-    """The reason, for a function that tried to change something, or that failed."""
+    """The reason, for a function that tried to change something."""
 
 
 def isolated(probe: Callable[[], Found]) -> Found | str:
@@ -27,7 +28,7 @@ def isolated(probe: Callable[[], Found]) -> Found | str:
 
     It runs in a new thread, and so outside the caller's autocast, no_grad, modes and hooks.
     """
-    found: list[Found | str] = [Effectful("it could not be run on a trial input")]
+    found: list[Found | str] = [FAILED]
 
     def run() -> None:
         # The caller may be autograd's thread for a GPU, in a recomputation. A backward that was

@@ -11,7 +11,7 @@ import enum
 import functools
 import sys
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any, NoReturn

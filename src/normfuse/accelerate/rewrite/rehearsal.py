@@ -66,14 +66,21 @@ class Rehearsal:
         def cases(node: ast.expr, is_operand: bool = False) -> list[Operand]:
             givers = body.links.givers.get(node, ()) if is_operand else ()
             lazy = [x for each in givers for x in results.get(each, ()) if isinstance(x, Pending)]
-            if lazy or flow.base(node) in remade or any(map(self._has_recipe, results.get(node, ()))):
+            if (
+                lazy
+                or flow.base(node) in remade
+                or any(map(self._has_recipe, results.get(node, ())))
+            ):
                 return [*lazy] or [_REMADE]
             distinct = {type(value): value for value in _values(node, self._module, body)}
             return [*map(self._known, distinct.values())] or [_ANY]
 
         def site(node: ast.AST, match: Match) -> Iterator[Operand]:
             setting = body.setting(node) if node in body.matches else Setting()
-            given, follows = [cases(each, each in match.operands) for each in match.arguments], False
+            given, follows = (
+                [cases(each, each in match.operands) for each in match.arguments],
+                False,
+            )
             for arguments in map(list, itertools.islice(itertools.product(*given), _MOST_CASES)):
                 # A loop over children may give one's result to the next.
                 arguments[1:2] = [_REMADE] if follows else arguments[1:2]
@@ -114,7 +121,7 @@ class Rehearsal:
                 if isinstance(result, Pending) and not sites.is_wanted(plan, result):
                     result = result.compute(plan)
             except Needed as needed:
-                plan.findings.clear()
+                plan.findings = [each for each in plan.findings if not each.is_fused]
                 arguments = [x.compute(plan) if x is needed.pending else x for x in arguments]
                 continue
             finally:

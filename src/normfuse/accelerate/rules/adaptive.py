@@ -19,7 +19,7 @@ from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.norms import Norm
 from normfuse.accelerate.rewrite.engine import Body
 from normfuse.accelerate.rewrite.links import Match
-from normfuse.accelerate.rules import add_norm
+from normfuse.accelerate.rules import add_norm, sums
 from normfuse.accelerate.rules.branch import Branch
 from normfuse.accelerate.rules.norm import Normed
 from normfuse.accelerate.rules.sums import Sum
@@ -28,6 +28,7 @@ from normfuse.ops.adaptive import AdaptiveNorm
 from normfuse.ops.scaled_add import AddAdaptiveNorm
 
 KIND = "adaptive_norm"
+_HAS_WEIGHT = "its norm has a weight of its own"
 _MODULATION = Work(2, 0.3, saves=True)  # three operators, less what this kernel's route costs
 
 
@@ -114,6 +115,8 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
 
 def on_product(plan: Plan, left: Operand, right: Operand) -> Operand | None:
     for x, factor in ((left, right), (right, left)):
+        if isinstance(x, Branch) and x.kind == sums.KIND and isinstance(factor, _OnePlus):
+            plan.left(KIND, _HAS_WEIGHT, for_good=True)
         if not isinstance(x, (Normed, _NormedSum)) or not plan.wants(KIND):
             continue
         if isinstance(factor, _OnePlus) and _takes(plan, x, factor.facts):
@@ -135,7 +138,7 @@ def on_sum(plan: Plan, left: Operand, right: Operand) -> Operand | None:
 def _takes(plan: Plan, x: Normed | _NormedSum, scale: Facts) -> bool:
     formula = x.norm.formula
     if not x.norm.is_bare:
-        plan.left(KIND, "its norm has a weight of its own", for_good=True)
+        plan.left(KIND, _HAS_WEIGHT, for_good=True)
         return False
     if not x.norm.joins or not plan.spreads(scale, x.facts, whole_rows=True):
         return False

@@ -21,7 +21,7 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     if not isinstance(x, Sum) or (norm := x.norm_for(plan, callee)) is None:
         return None
     y = normalized(plan, x, norm)
-    if x.holder or not plan.goes_to("call"):
+    if not (plan.goes_to("product") or (plan.goes_to("call") and not x.holder)):
         return y
     facts = Facts(x.facts.shape, norm.formula.out_dtype, x.facts.ndim, x.facts.device)
     return Branch(facts, branch.fresh(facts, plan.once(y)), kind=KIND)  # a dropout may follow

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normfuse.accelerate import attention, foreign, marks
-from normfuse.accelerate.marks import Finding
 from normfuse.accelerate.plan.devices import autocast_dtype, is_supported
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Plan
@@ -24,15 +23,14 @@ from normfuse.accelerate.probe import running, stock
 from normfuse.accelerate.probe.audit import ARITHMETIC, Audit
 from normfuse.accelerate.probe.memo import Memo
 from normfuse.accelerate.probe.running import noise
-from normfuse.accelerate.probe.sandbox import Sandbox, refuse_tensors, signature
+from normfuse.accelerate.probe.sandbox import Sandbox, refuse_tensors
 from normfuse.accelerate.rewrite import flow
-from normfuse.accelerate.rewrite.engine import Body
+from normfuse.accelerate.rewrite.engine import REWRITER, Body
 from normfuse.accelerate.rewrite.links import Effect, Match
-from normfuse.runtime.private.calls import UnobservingMode
 
 SORT = "registry"
 KEYWORD = "normfuse_request"
-_FUSED = Finding("attention", True)
+_SDPA = stock.function("scaled_dot_product_attention")
 _EAGER_PARAMETERS = {"module", "query", "key", "value", "attention_mask", "scaling", "dropout"}
 _EAGER_OPERATIONS = ARITHMETIC | {"matmul", "transpose", "softmax", "dropout", "contiguous"}
 
@@ -51,8 +49,11 @@ class Request:
     calls: int = 0  # of the attention function
 
 
-def _attend(module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`function(module, query, key, value, attention_mask, dropout=..., scaling=..., ...)`."""
+def _attend(module: nn.Module, function: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`function(module, query, key, value, attention_mask, dropout=..., scaling=..., ...)`.
+
+    `ours` is the same function, with our dropout if it runs SDPA.
+    """
     if (request := kwargs.pop(KEYWORD, None)) is None and not module.training:
         if module.__dict__[marks.MARK].drops is None:
             return function(*args, **kwargs)
@@ -66,8 +67,8 @@ def _attend(module: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> A
                 raise RuntimeError("normfuse: unpad does not know this call of an attention")
             return _packed(module, function, request, operands[:3], options), None
     if usual and "attention" in marks.mark_of(module):
-        if (result := _fused(module, function, request, operands, options)) is not None:
-            marks.note(module, _FUSED)
+        if (result := _fused(module, function, ours, request, operands, options)) is not None:
+            marks.note(module, attention.FUSED)
             return result
     return function(*args, **kwargs)
 
@@ -90,17 +91,19 @@ def _dropout_p(
 
 
 def _fused(
-    module: nn.Module, function: Any, request: Request | None, operands: list[Any], options: Any
+    module: nn.Module,
+    function: Any,
+    ours: Any,
+    request: Request | None,
+    operands: list[Any],
+    options: Any,
 ) -> Any:
     query, key, value, mask = operands
     if (p := _dropout_p(module, function, request, operands[:3], options)) is None:
         return None
     drops, scale = attention.drops_slowly(query, p), options["scaling"]
     if stock.home(function) == foreign.SDPA_MODULE:
-        if not drops:
-            return None
-        with _OurDropout():
-            return function(module, *operands, **options | {"dropout": p})
+        return ours(module, *operands, **options | {"dropout": p}) if drops else None
     if mask is not None and not (is_supported(mask) and mask.dtype == query.dtype):
         return None
     if request is not None and (drops or (not p and _suits_sdpa(mask))):
@@ -120,7 +123,7 @@ def _packed(module: nn.Module, function: Any, request: Any, qkv: list[Any], opti
         and not request.windowed
         and given <= {"dropout", "scaling", *request.keywords}
     ):
-        marks.note(module, _FUSED)
+        marks.note(module, attention.FUSED)
         sdpa = stock.home(function) == foreign.SDPA_MODULE
         inner = attention.attend if sdpa else attention.in_place_of_eager
         return packing.attend(inner, *qkv, p, options["scaling"])
@@ -138,14 +141,6 @@ def _suits_sdpa(mask: Tensor | None) -> bool:
 def has_dropout(module: nn.Module) -> bool:
     rates = [v for name, v in vars(module).items() if "drop" in name and type(v) is float]
     return any([*rates, *(child.p for child in module.children() if isinstance(child, nn.Dropout))])
-
-
-class _OurDropout(UnobservingMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        function = attention.attend if func is F.scaled_dot_product_attention else func
-        return function(*args, **(kwargs or {}))
 
 
 def is_standard(module: nn.Module, eager: Any) -> bool:
@@ -178,19 +173,43 @@ def _probe(sandbox: Sandbox, call: None) -> bool:
     return True
 
 
-def _decide(plan: Plan, function: Value) -> Value:
-    if not (plan.wants("attention") or plan.wants("unpad")):
+def _decide(owner: type, plan: Plan, function: Value) -> Value:
+    if not (plan.wants("attention") or plan.wants("unpad")) or plan.assumed:
         return function
-    return plan.call(functools.partial, _attend, plan.module, function)
+    ours, home = function, "getattr({}, '__globals__', {}).get('__name__') == {}"
+    if plan.holds(home, function, {}, foreign.SDPA_MODULE):
+        rewritten = REWRITER.function(plan, owner, plan.fixed("{}", function))
+        ours = plan.expression("{}", rewritten or function)
+        if not plan.wants("unpad") and plan.holds("{}.drops is None", plan.mark):
+            return ours if plan.holds("{}.training", plan.module) else function
+    return plan.call(functools.partial, _attend, plan.module, function, ours)
+
+
+def _sdpa(plan: Plan, function: Value) -> Value:
+    """The call of SDPA, inside transformers' function for it."""
+    if not (plan.wants("attention") and plan.holds("{} is {}", function, _SDPA) and plan.mode):
+        return function
+    return plan.call(functools.partial, attention.attend, mark=plan.mark)
 
 
 def match(node: ast.expr, body: Body) -> Match | None:
     match node:
+        case ast.Call(ast.Attribute(attr="scaled_dot_product_attention") as function):
+            if stock.home(body.function) == foreign.SDPA_MODULE:
+                return Match("sdpa", _sdpa, [function], (), Effect.UNKNOWN, False, is_callee=True)
         case ast.Call(ast.Name(id=name) as function) if name in body.locals:
             assignments = (n for n in body.nodes if isinstance(n, (ast.Assign, ast.AnnAssign)))
             if any(
                 name in flow.writes(n) and foreign.ATTENTION_REGISTRY in flow.reads(n)
                 for n in assignments
             ):
-                return Match(SORT, _decide, [function], (), Effect.UNKNOWN, False, is_callee=True)
+                return Match(
+                    SORT,
+                    functools.partial(_decide, body.owner),
+                    [function],
+                    (),
+                    Effect.UNKNOWN,
+                    False,
+                    is_callee=True,
+                )
     return None
