@@ -443,6 +443,7 @@ def test_a_compiled_model_says_so_first(how):
 
 def test_it_tells_what_ran_last(x):
     model = accelerate(Block())
+    model.drop.p = 0.0
     assert set(rows(model).values()) == {True}
     model(x[:1, :1])
     assert set(rows(model).values()) == {TOO_SMALL}

@@ -232,7 +232,8 @@ def check(seed, folder, seen):
 
     steps = [(None, plain, inputs), (None, draw.choice(CONTEXTS), inputs)]
     steps += [(None, plain, [*map(draw.choice(INPUTS), inputs)])]
-    steps += [(change, plain, inputs) for change in draw.sample(CHANGES, 3)]
+    changes = sorted(draw.sample(CHANGES, 3), key=lambda change: change is script_a_child)
+    steps += [(change, plain, inputs) for change in changes]
     for change, context, given in steps:
         for model in (stock, fused, wide) if change else ():
             change(file, model, random.Random(seed))

@@ -125,7 +125,7 @@ def test_an_mlp_under_lora_saves_one_hidden_tensor(activation):
     assert verify(model, x).not_run == ()
 
 
-@pytest.mark.parametrize(("p", "counts"), [(0.0, [2, 1]), (0.1, [3, 2])])
+@pytest.mark.parametrize(("p", "counts"), [(0.0, [2, 1]), (0.1, [3, 1])])
 @pytest.mark.parametrize("activation", ["gelu", "gelu-approximate"])
 def test_diffusers_feed_forward(activation, p, counts):
     model, x = FeedForward(8, mult=64, dropout=p, activation_fn=activation), torch.randn(64, 8)

@@ -203,7 +203,7 @@ STATEMENTS = [
     "g = {N}({w})\n{v} = {L}(g) * {L}(g[:, :1]) + {L}(g.float().to(g))",
     "{v} = {w} * 1\n{v} += torch.sigmoid({v}) * {L}({u})",
     "{v} = {N}({w}) if type(self.norm0) is nn.LayerNorm else {u}",
-    "{v} = F.linear({A}({L}({w})), self.fc1.weight)",
+    "{v} = F.linear({A}({L}({w})), self.narrow.weight[:, 1:])",
     "peek = lambda: {v}\n{v} = {L}({w})\n{v} = {A}({v})\n{u} = peek() + {u}",
     "def bump():\n    nonlocal {v}\n    {v} = {v} * 0.5\n{v} = {L}({w})\nbump()\n{v} = {A}({v})",
     "{v} = {A}({u} := {L}({w}))",

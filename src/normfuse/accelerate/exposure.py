@@ -1,6 +1,7 @@
 """What a model's own code could notice: a module's class, or a tensor that is made again."""
 
 import functools
+import inspect
 from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -24,8 +25,8 @@ class _Habits(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _habits(kind: type, forward: object) -> _Habits:
-    functions = [] if stock.is_torchs(forward) else code.reached(forward, kind)
+def _habits(kind: type, forward: FunctionType) -> _Habits:
+    functions = [] if stock.is_torchs(inspect.unwrap(forward)) else code.reached(forward, kind)
     names = set[str]().union(*map(code.names, functions))
     return _Habits(
         names, any(map(code.has_raw_access, functions)), [*filter(code.asks_for_classes, functions)]

@@ -23,6 +23,7 @@ from normfuse.accelerate.plan.planning import Plan, Setting
 from normfuse.accelerate.plan.sites import Site
 from normfuse.accelerate.recognize.callees import forgetting
 from normfuse.accelerate.rewrite import source
+from normfuse.accelerate.rewrite.rehearsal import Stage
 from normfuse.runtime.private import calls, modes
 
 Forward = Callable[..., Any]
@@ -32,10 +33,9 @@ class Place(NamedTuple):
     """Where a module is, and what its inputs are likely to be."""
 
     parent: nn.Module | None
-    previous: nn.Module | None  # the sibling before the module
     dtype: torch.dtype
     on_gpu: bool
-    rehearsals: dict[object, Any]  # those of this walk so far
+    stage: Stage
 
 
 class Handler(NamedTuple):
@@ -54,7 +54,7 @@ HANDLERS: dict[str, Handler] = {}  # pickles store these names, so they never ch
 
 def apply(module: nn.Module, handler: str, kinds: tuple[str, ...]) -> None:
     if marks.handler_of(module) is None:
-        set_class(module, _fused_class(type(module), handler))
+        set_class(module, _fused_class(marks.true_class(module), handler))
     vars(module)[MARK] = Mark(kinds)
 
 

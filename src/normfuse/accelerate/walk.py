@@ -128,9 +128,8 @@ def rolled_back(model: nn.Module, always: bool) -> Iterator[None]:
 
 def examined(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator[Examined]:
     """Every module with something to say. Whole layers are probed only for the wanted kinds."""
-    modules, rehearsals = dict(checked(caller, model).named_modules()), dict[object, object]()
+    modules, stage = dict(checked(caller, model).named_modules()), blocks.stage()
     fixed = exposure.with_fixed_classes(_in_python(model))
-    latest: dict[str, nn.Module] = {}  # by its parent's name, the last child so far
     weights: dict[str, Tensor | None] = {}
     for name, module in modules.items():
         parent = name.rpartition(".")[0]
@@ -139,11 +138,7 @@ def examined(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator
             weight.dtype if weight is not None and weight.dtype in KERNEL_DTYPES else torch.float32
         )
         on_gpu = devices.on_gpu(torch.device("cpu") if weight is None else weight.device)
-        place = Place(
-            modules.get(parent) if name else None, latest.get(parent), dtype, on_gpu, rehearsals
-        )
-        if name and not isinstance(module, nn.Identity):
-            latest[parent] = module
+        place = Place(modules.get(parent) if name else None, dtype, on_gpu, stage)
         taken = marks.handler_of(module)
         for handler in (
             () if not marks.has_python_forward(module) else [taken] if taken else _EXAMINED

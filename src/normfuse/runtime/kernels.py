@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import Tensor
-
 from normfuse import backends
 from normfuse.ops.declaration import Operation
 from normfuse.runtime import bound, route, selection
@@ -36,14 +34,13 @@ class Kernel:
             self.run = bound.bind(operation, backend, self._forced is not None, device).run
         return self.run(*arguments)
 
-    def again(self, *arguments: Any) -> Tensor:
+    def again(self, *arguments: Any) -> Any:
         """`run` for backward, which may be outside `use_backend`, or on another thread."""
-        if self.run is not self._routed or self._forced is None:
-            result: Tensor = self.run(*arguments)
-            return result
-        with backends.use_backend(self._forced):
-            result = self.run(*arguments)
-        return result
+        forced = self._forced if self.run is self._routed else None
+        if forced is None:
+            return self.run(*arguments)
+        with backends.use_backend(forced):
+            return self.run(*arguments)
 
 
 class Kernels(dict[Hashable, Kernel]):

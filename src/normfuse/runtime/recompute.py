@@ -159,7 +159,7 @@ def _checked(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
-def _remade(kernel: Kernel, operands: list[Packed | None]) -> Tensor:
+def _remade(kernel: Kernel, operands: list[Any]) -> Any:
     *tensors, seed = [each and each[0](*each[1:]).detach() for each in operands]
     return kernel.again(*tensors, seed if seed is None else seed.contiguous())
 

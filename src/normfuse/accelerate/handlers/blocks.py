@@ -10,21 +10,20 @@ from normfuse.accelerate import foreign, marks
 from normfuse.accelerate.marks import MARK, Finding
 from normfuse.accelerate.plan.planning import Assumed, Plan, Setting
 from normfuse.accelerate.plan.sites import Site
-from normfuse.accelerate.probe import code, stock
+from normfuse.accelerate.probe import code
 from normfuse.accelerate.recognize import callees
 from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER
-from normfuse.accelerate.rewrite.rehearsal import Rehearsal
+from normfuse.accelerate.rewrite.rehearsal import SEQUENTIAL, Rehearsal, Stage
 from normfuse.accelerate.rules import expressions, sums
 from normfuse.accelerate.swap import Handler, Place
 from normfuse.runtime.private.modules import is_hooked, is_leaf
 
-_SEQUENTIAL = stock.forward(nn.Sequential)
 _CALL = functools.partial(expressions.call, ())
 _HOOKED = "a child that it needs has a hook, so it is called"
 
 
 def choose(plan: Plan, original: Any) -> Callable[..., Any] | None:
-    if (forward := plan.fixed("{}.forward", original)) is _SEQUENTIAL:
+    if (forward := plan.fixed("{}.forward", original)) is SEQUENTIAL:
         return _sequential
     return REWRITER.function(plan, original, forward)
 
@@ -32,7 +31,7 @@ def choose(plan: Plan, original: Any) -> Callable[..., Any] | None:
 def _sequential(module: Any, input: Any) -> Any:
     mark, children = module.__dict__[MARK], [*module]
     for left, child in zip(range(len(children))[::-1], children, strict=True):
-        input = _site(left, type(child)).run(mark, module, (), child, input)
+        input = _site(left, child.__class__).run(mark, module, (), child, input)
     return input
 
 
@@ -42,50 +41,42 @@ def _site(left: int, kind: type) -> Site:
     return Site(_CALL, 2, Setting(frozenset(["call"]) if left else NOBODY, operands=[1]))
 
 
-def rehearsed(module: nn.Module, place: Place, hooks: bool = True) -> Rehearsal | str:
-    """Or why its forward cannot be rewritten."""
-    if (found := place.rehearsals.get(key := (module, hooks, place.previous))) is not None:
-        return found  # type: ignore[no-any-return]
+def stage() -> Stage:
+    return Stage(_CALL)
 
-    def gives_recipe(child: object) -> bool:
-        if not (isinstance(child, nn.Module) and marks.has_python_forward(child)) or is_leaf(child):
-            return False
-        inner = rehearsed(child, place._replace(previous=None), hooks)
-        return not isinstance(inner, str) and inner.ends_in_a_recipe
 
-    owner, assumed = (
-        marks.owner_of_forward(type(module)),
-        Assumed(place.dtype, place.on_gpu, hooks, set()),
-    )
-    place.rehearsals[key] = found = Rehearsal(module, assumed, gives_recipe)
-    if owner.forward is _SEQUENTIAL:
-        found.sequence(_CALL, gives_recipe(place.previous))
-    elif owner.forward is not nn.Module.forward and not is_leaf(module):
-        body = REWRITER.body(owner, owner.forward, 0, NOBODY)
-        if isinstance(body, str):
-            place.rehearsals[key] = found = body
-        else:
-            found.function(body, gives_recipe(place.previous))
-    return found
+def rehearsed(module: nn.Module, place: Place, hooks: bool = False) -> Rehearsal:
+    return place.stage.rehearsed(module, Assumed(place.dtype, place.on_gpu, hooks, {}))
 
 
 def examine(module: nn.Module, place: Place) -> list[Finding]:
     if is_leaf(module):
         return []
-    plan = Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, set()))
-    roles = [callees.callee(plan, plan.let("{}", each), (), ()).role for each in module.children()]
-    if isinstance(bare := rehearsed(module, place, hooks=False), str):
-        return [Finding(kind, False, bare) for kind in _likely_kinds(module, roles)]
+    plan, bare = (
+        Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, {})),
+        rehearsed(module, place),
+    )
+    kinds = (
+        {type(each): each for each in module.children()}
+        if len(bare.findings) or bare.obstacle
+        else {}
+    )
+    by_kind = {
+        k: callees.callee(plan, plan.let("{}", each), (), ()).role for k, each in kinds.items()
+    }
+    roles = [by_kind.get(type(each), "other") for each in module.children()]
+    if bare.obstacle:
+        return [Finding(kind, False, bare.obstacle) for kind in _likely_kinds(module, roles)]
     found = marks.summary(each for each in bare.findings if _counts(each, module, roles))
-    if any(map(is_hooked, module.children())) and not isinstance(
-        real := rehearsed(module, place), str
-    ):
-        fused = {each.kind for each in real.findings if each.is_fused}
-        idle = [each for each in found if each.is_fused and each.kind not in fused]
-        return [
-            Finding(each.kind, True, _HOOKED, idle=True) if each in idle else each for each in found
-        ]
-    return found
+    if not any(map(is_hooked, module.children())):
+        return found
+    fused = {each.kind for each in rehearsed(module, place, hooks=True).findings if each.is_fused}
+    return [
+        Finding(each.kind, True, _HOOKED, idle=True)
+        if each.is_fused and each.kind not in fused
+        else each
+        for each in found
+    ]
 
 
 def _likely_kinds(module: nn.Module, roles: Sequence[str]) -> list[str]:

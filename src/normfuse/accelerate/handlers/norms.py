@@ -92,7 +92,7 @@ def _forward(rule: Rule, original: Any) -> Callable[..., Any]:
     decide = functools.partial(_decide, rule, original)
     one, two = (Site(decide, count, Setting()) for count in (1, 2))
     # The name of a gate, which may be given by its keyword.
-    second = [*inspect.signature(original.forward).parameters, None, None, None][2]
+    second = [*inspect.signature(original.forward).parameters, "", "", ""][2]
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         mark, result = module.__dict__[MARK], NotImplemented

@@ -30,8 +30,8 @@ def eager_function(module: nn.Module) -> Any:
 
 def obstacle(module: nn.Module, place: Place) -> str | None:
     """Why this module's attention function cannot be replaced, if it cannot."""
-    if isinstance(rehearsal := blocks.rehearsed(module, place._replace(previous=None), False), str):
-        return rehearsal
+    if (rehearsal := blocks.rehearsed(module, place)).obstacle:
+        return rehearsal.obstacle
     if registry.SORT not in rehearsal.sorts:
         return "this version of transformers looks its attention function up in another way"
     name = implementation(module)

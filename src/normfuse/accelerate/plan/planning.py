@@ -15,6 +15,7 @@ from normfuse.accelerate.plan import costs, devices, overwritten
 from normfuse.accelerate.plan.guards import UNKNOWN, Guard, Value
 from normfuse.ops import dropout
 from normfuse.ops.declaration import KERNEL_DTYPES, Operation
+from normfuse.ops.norm import Norm
 from normfuse.runtime import recompute
 from normfuse.runtime.kernels import Kernel, Kernels
 from normfuse.runtime.private import calls, modes
@@ -102,7 +103,7 @@ class Assumed(NamedTuple):
     dtype: torch.dtype
     on_gpu: bool
     hooks: bool  # whether the children's hooks count
-    remade: set[str]  # the variables and expressions whose values would have a recipe
+    remade: dict[str, str]  # by expression: the kind of work whose recipe its value would have
 
 
 class Plan(Guard):
@@ -218,11 +219,19 @@ class Plan(Guard):
     def trains(self, *tensors: Value | None) -> bool:
         return self.grad and any(t and self.holds("{}.requires_grad", t) for t in tensors)
 
-    def has_recipe(self, x: Value) -> bool:
+    def recipe(self, x: Value) -> str | None:
+        """The kind of work by whose recipe x can be made again, if it can."""
         if self.assumed:
-            return x.text in self.assumed.remade
-        question = f"{{1}}.recipes and type({{0}}) is {{2}} and id({modes.BASE}) in {{1}}.recipes"
-        return self.holds(question, x, recompute.local, Tensor)
+            return self.assumed.remade.get(x.text)
+        key = f"id({modes.BASE})"
+        if not self.holds(
+            f"{{1}}.recipes and type({{0}}) is {{2}} and {key} in {{1}}.recipes",
+            x,
+            recompute.local,
+            Tensor,
+        ):
+            return None
+        return _kind_of(self.fixed(f"{{1}}.recipes[{key}].kernel.kind", x, recompute.local))
 
     # ---- Kernels
 
@@ -272,7 +281,7 @@ class Plan(Guard):
         seed = self.call(dropout.draw_seed, x.device) if drops else None
         result = self.call(recompute.made, kernel, seed, *operands)
         if self.assumed:
-            self.assumed.remade.add(result.text)
+            self.assumed.remade[result.text] = "mlp"
         return result
 
     # ---- For `report` and `verify`
@@ -296,6 +305,10 @@ class Plan(Guard):
         if (drops := self.fixed("{}.drops", self.mark)) is not None:
             self.fused(marks.DROPOUT)
         return marks.NEARLY_NONE * bool(drops)
+
+
+def _kind_of(operation: type[Operation]) -> str:
+    return marks.RECOMPUTE if issubclass(operation, Norm) else "mlp"
 
 
 def _watcher() -> str:

@@ -98,7 +98,7 @@ class Formula(NamedTuple):
 
     def in_order_of(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         """Elementwise code keeps the order of its input's strides, and a caller may view that."""
-        order = [*sorted(range(x.ndim - 1), key=lambda dim: -x.stride(dim)), x.ndim - 1]
+        order = [*sorted(range(x.ndim - 1), key=x.stride().__getitem__, reverse=True), x.ndim - 1]
         y = self.over_rows(x.permute(order), weight, bias)
         return y.permute([*map(order.index, range(x.ndim))])
 

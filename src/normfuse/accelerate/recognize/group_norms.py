@@ -22,7 +22,7 @@ _layouts: dict[tuple[torch.device, int], bool] = {}
 
 
 class Groups(NamedTuple):
-    count: int
+    number: int
     eps: float
     weight: Value | None
     bias: Value | None
@@ -38,7 +38,7 @@ class Groups(NamedTuple):
         plan.note_on(self.mark, Finding(KIND, True))
         input = plan.saved(x)
         input = input if self.keeps_layout else plan.expression("{}.contiguous()", input)
-        kernel = plan.kernel(GroupNorm, (self.count, self.eps, activation), None)
+        kernel = plan.kernel(GroupNorm, (self.number, self.eps, activation), None)
         return plan.run(kernel, input, self.weight, self.bias)
 
 

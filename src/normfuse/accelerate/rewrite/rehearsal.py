@@ -7,7 +7,7 @@ on it.
 import ast
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,14 +18,18 @@ from normfuse.accelerate.marks import Finding
 from normfuse.accelerate.plan import sites
 from normfuse.accelerate.plan.guards import UNKNOWN, Value
 from normfuse.accelerate.plan.planning import Assumed, Needed, Operand, Pending, Plan, Setting
+from normfuse.accelerate.probe import stock
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER, Body
 from normfuse.accelerate.rewrite.links import Match, Path
-from normfuse.runtime.private.modules import registered
+from normfuse.runtime.private.modules import is_leaf, registered
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _MOST_CASES = 8
-_ANY, _REMADE = Value("any"), Value("remade")  # a tensor, and one that has a recipe
+_ANY = Value("any")  # a tensor
+SEQUENTIAL = stock.forward(nn.Sequential)
+
+Fed = Mapping[int | str, Value]  # by place or keyword: the arguments that have recipes
 
 
 class Delegated(NamedTuple):
@@ -36,82 +40,122 @@ class Delegated(NamedTuple):
     takers: frozenset[str]
 
 
+class Stage:
+    """The rehearsals of one model. A parent's leads to those of the children that it calls."""
+
+    def __init__(self, call: sites.Decide) -> None:
+        self.call, self.remade = call, dict[str, str]()
+        self._done: dict[tuple[nn.Module, bool], Rehearsal] = {}
+
+    def rehearsed(self, module: nn.Module, assumed: Assumed, fed: Fed | None = None) -> "Rehearsal":
+        if (found := self._done.get((module, assumed.hooks))) is None:
+            self._done[module, assumed.hooks] = found = Rehearsal(self, module, assumed)
+            found.run(fed or {})
+        return found
+
+
 class Rehearsal:
-    def __init__(
-        self, module: nn.Module, assumed: Assumed, gives_recipe: Callable[[object], bool]
-    ) -> None:
-        """`gives_recipe` says whether a child's result would have one."""
-        self._module, self._gives_recipe = module, gives_recipe
-        self._assumed = assumed._replace(remade={_REMADE.text})
+    def __init__(self, stage: Stage, module: nn.Module, assumed: Assumed) -> None:
+        self._stage, self._module = stage, module
+        self._assumed = assumed._replace(remade=stage.remade)
         self._live: dict[str, object] = {"module": module, "mark": marks.UNMARKED, "waiting": ()}
         self.findings: list[Finding] = []
         self.sorts: set[str] = set()  # of the sites that it has
-        self.ends_in_a_recipe = False
+        self.obstacle = ""  # to rewriting its forward
+        self.result: Value | None = None  # if that has a recipe
 
-    def sequence(self, decide: sites.Decide, has_recipe: bool) -> None:
-        """A `Sequential`."""
-        x: Operand = _REMADE if has_recipe else _ANY
-        for count, child in enumerate(children := list(self._module), 1):  # type: ignore[call-overload]
-            setting = Setting(NOBODY if count == len(children) else frozenset(["call"]))
-            x = self._decided(decide, setting, [self._known(child), x])
-            x = _REMADE if self._gives_recipe(child) else x
-        self.ends_in_a_recipe = self._has_recipe(x)
+    def run(self, fed: Fed) -> None:
+        owner, returned = marks.owner_of_forward(type(self._module)), list[Operand]()
+        if owner.forward is SEQUENTIAL:
+            returned = [fed.get(0, _ANY)]
+            for count, child in enumerate(children := [*self._module], 1):  # type: ignore[misc]
+                setting = Setting(NOBODY if count == len(children) else frozenset(["call"]))
+                returned = [self._call(self._stage.call, setting, [self._known(child), *returned])]
+        elif owner.forward is not nn.Module.forward:
+            body = REWRITER.body(owner, owner.forward, 0, NOBODY)
+            self.obstacle = body if isinstance(body, str) else ""
+            returned = [] if isinstance(body, str) else self._function(body, fed, ())
+        self.result = self._remade(returned)
+        # A hook of its own would see that tensor, and only a swapped module looks for hooks.
+        self.findings += [Finding(marks.PROTECTION, True)] * bool(fed or self.result)
 
-    def function(self, body: Body, has_recipe: bool, callers: Sequence[Body] = ()) -> list[Operand]:
-        """Gives what it may return. With `has_recipe`, its first argument has one."""
+    def _function(self, body: Body, fed: Fed, callers: Sequence[Body]) -> list[Operand]:
+        """Gives what it may return."""
         results: dict[ast.AST, list[Operand]] = {}
-        parameters = [each.arg for each in body.tree.args.args if each.arg != body.self]
-        remade, returned = set(parameters[:has_recipe]), list[Operand]()
+        names = [each.arg for each in body.tree.args.args if each.arg != body.self]
+        remade = {k if isinstance(k, str) else "".join(names[k : k + 1]): x for k, x in fed.items()}
+        returned: list[Operand] = []
 
         def cases(node: ast.expr, is_operand: bool = False) -> list[Operand]:
             givers = body.links.givers.get(node, ()) if is_operand else ()
-            lazy = [x for each in givers for x in results.get(each, ()) if isinstance(x, Pending)]
-            if (
-                lazy
-                or flow.base(node) in remade
-                or any(map(self._has_recipe, results.get(node, ())))
-            ):
-                return [*lazy] or [_REMADE]
+            if lazy := [x for g in givers for x in results.get(g, ()) if isinstance(x, Pending)]:
+                return [*lazy]
+            if x := self._remade(results.get(node, ())) or remade.get(flow.base(node) or "?"):
+                return [x]
             distinct = {type(value): value for value in _values(node, self._module, body)}
             return [*map(self._known, distinct.values())] or [_ANY]
 
-        def site(node: ast.AST, match: Match) -> Iterator[Operand]:
+        def feeds(call: ast.Call) -> Fed:
+            given = [*enumerate(call.args), *((k.arg or "", k.value) for k in call.keywords)]
+            return {key: x for key, node in given if (x := self._remade(cases(node)))}
+
+        def site(node: Any, match: Match) -> Iterator[Operand]:
             setting = body.setting(node) if node in body.matches else Setting()
-            given, follows = (
-                [cases(each, each in match.operands) for each in match.arguments],
-                False,
-            )
+            given, last = [cases(each, each in match.operands) for each in match.arguments], None
             for arguments in map(list, itertools.islice(itertools.product(*given), _MOST_CASES)):
-                # A loop over children may give one's result to the next.
-                arguments[1:2] = [_REMADE] if follows else arguments[1:2]
-                result = self._decided(match.decide, setting, arguments)
-                if isinstance(result, Delegated):
-                    inner = REWRITER.body(body.owner, *result)
-                    if not isinstance(inner, str) and inner not in (body, *callers):
-                        passes = [*map(cases, getattr(node, "args", [])[:1])] == [[_REMADE]]
-                        yield from self.function(inner, passes, (body, *callers))
-                elif match.sort == "call" and self._gives_recipe(self._live.get(arguments[0].text)):
-                    follows = len(given[0]) > 1
-                    yield _REMADE
-                else:
-                    yield result
+                if match.sort == "call":  # a loop over children may pass a result along
+                    arguments[1] = last if last and len(given[0]) > 1 else arguments[1]
+                    yield (result := self._call(match.decide, setting, arguments))
+                    last = self._remade([result]) or last
+                elif not isinstance(
+                    found := self._decided(match.decide, setting, arguments), Delegated
+                ):
+                    yield found
+                elif not isinstance(inner := REWRITER.body(body.owner, *found), str):
+                    if inner not in (body, *callers):
+                        passed = feeds(node) if isinstance(node, ast.Call) else {}
+                        if (
+                            passed
+                            and getattr(node.args[0] if node.args else 0, "id", "") == body.self
+                        ):
+                            passed = {
+                                k - 1 if isinstance(k, int) else k: x for k, x in passed.items()
+                            }
+                        yield from self._function(inner, passed, (body, *callers))
 
         for node in body.nodes:
             match = body.matches.get(node) or body.dropped.get(node)
-            if not (match or isinstance(node, (ast.Assign, ast.Return))):
+            if not (match or isinstance(node, (ast.Assign, ast.Return, ast.Call))):
                 continue
-            if not body.may_take(_path_to(node, body), Plan(self._live, Setting(), self._assumed)):
+            path = _path_to(node, body)
+            if path and not body.may_take(path, Plan(self._live, Setting(), self._assumed)):
                 continue
             if match:
                 self.sorts.add(match.sort)
                 results[node] = list(site(node, match))
+            elif isinstance(node, ast.Call):
+                children = _values(node.func, self._module, body)[:1]
+                results[node] = [self._child(each, feeds(node)) or _ANY for each in children]
             elif isinstance(node, (ast.Assign, ast.Return)) and node.value:
                 outcomes = results.get(node.value) or cases(node.value)
-                is_remade = any(map(self._has_recipe, outcomes))
-                remade = (remade | flow.rebound(node)) if is_remade else remade - flow.rebound(node)
                 returned += outcomes if isinstance(node, ast.Return) else ()
-        self.ends_in_a_recipe = any(map(self._has_recipe, returned))
+                for name in flow.rebound(node):
+                    remade.pop(name, None)
+                    remade.update({name: x} if (x := self._remade(outcomes)) else {})
         return returned
+
+    def _call(self, decide: sites.Decide, setting: Setting, arguments: list[Any]) -> Any:
+        result, child = self._decided(decide, setting, arguments), self._live.get(arguments[0].text)
+        x = self._remade(arguments[1:2])
+        if x and isinstance(child, nn.Module):  # this site then looks for the child's hooks
+            self.findings.append(Finding(marks.PROTECTION, True))
+        return self._child(child, {0: x} if x else {}) or result
+
+    def _child(self, child: object, fed: Fed) -> Value | None:
+        """Its result, if that would have a recipe."""
+        if isinstance(child, nn.Module) and marks.has_python_forward(child) and not is_leaf(child):
+            return self._stage.rehearsed(child, self._assumed, fed).result
+        return None
 
     def _decided(self, decide: sites.Decide, setting: Setting, arguments: list[Operand]) -> Any:
         while True:
@@ -122,7 +166,7 @@ class Rehearsal:
                     result = result.compute(plan)
             except Needed as needed:
                 plan.findings = [each for each in plan.findings if not each.is_fused]
-                arguments = [x.compute(plan) if x is needed.pending else x for x in arguments]
+                arguments[:] = [x.compute(plan) if x is needed.pending else x for x in arguments]
                 continue
             finally:
                 self.findings += plan.findings
@@ -132,8 +176,11 @@ class Rehearsal:
         self._live[name := f"known{len(self._live)}"] = value
         return Value(name)
 
-    def _has_recipe(self, x: object) -> bool:
-        return isinstance(x, Value) and x.text in self._assumed.remade
+    def _remade(self, results: Iterable[object]) -> Value | None:
+        """The first that has a recipe."""
+        return next(
+            (x for x in results if isinstance(x, Value) and x.text in self._stage.remade), None
+        )
 
 
 def _path_to(node: ast.AST, body: Body) -> Path:

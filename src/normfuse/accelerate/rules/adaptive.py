@@ -86,14 +86,14 @@ class _Modulated(Pending):
         dtype = torch.promote_types(self.facts.dtype, (shift or self.facts).dtype)
         first, modulations = (
             (formula.center, formula.eps, self.sigmoid),
-            [plan.saved(self.scale), shift and shift.value],
+            [plan.saved(self.scale), shift.value if shift else None],
         )
         if isinstance(source, _NormedSum) and not (x := source.computed_sum(plan)):
             total = source.total
             options = *first, 1.0, total.branch.dropout_p, bool(total.holder), None, dtype
             operands = [
                 *total.operands(plan, source.norm),
-                total.scaled and total.scaled.scale.value,
+                total.scale,
             ]
             kernel = plan.kernel(AddAdaptiveNorm, options, None)
             return total.shared(plan, plan.run(kernel, *operands, *modulations))
@@ -179,7 +179,7 @@ def match(node: ast.expr, body: Body) -> Match | None:
                 "one plus", functools.partial(_one_plus, False), [scale, one], needs="taker"
             )
         case ast.Subscript(inner, index, ast.Load()) if found := match(inner, body):
-            scale, one = found.arguments
+            scale, *rest = found.arguments
             indexed = ast.copy_location(ast.Subscript(scale, index, ast.Load()), node)
-            return found._replace(arguments=[indexed, one])
+            return found._replace(arguments=[indexed, *rest])
     return None

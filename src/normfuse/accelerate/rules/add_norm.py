@@ -35,7 +35,7 @@ def normalized(plan: Plan, total: Sum, norm: Norm) -> Value:
     )  # fmt: skip
     if total.scaled:
         kernel = plan.kernel(ScaledAddNorm, options, None)
-        operands.append(total.scaled.scale.value)
+        operands.append(total.scale)
     else:
         alike = plan.alike(total.residual, total.facts)
         kernel = plan.kernel(AddNorm, options, total.facts if alike else None)

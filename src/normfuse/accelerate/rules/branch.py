@@ -121,7 +121,7 @@ class Branch(Pending):
             x, function = self.written[0].called(plan, self.input.value), "identity"
         kernel = plan.kernel(Activation, (function, p), self.facts)
         keeps = self.function != "identity" or self.is_saved
-        if keeps or (not (self.linear or self.input.is_fresh) and plan.has_recipe(x)):
+        if keeps or (not (self.linear or self.input.is_fresh) and plan.recipe(x)):
             return plan.remade(kernel, self.facts, x, bias, drops=p > 0)
         return plan.run(kernel, x, bias)
 
@@ -132,7 +132,7 @@ def fresh(like: Facts, value: Value) -> Dense:
 
 def of(plan: Plan, x: Operand) -> Branch | None:
     """With nothing in it yet."""
-    return (dense := plan.dense(x)) and Branch(dense, dense)
+    return Branch(dense, dense) if (dense := plan.dense(x)) else None
 
 
 def as_branch(plan: Plan, x: Operand) -> Branch | None:
@@ -157,9 +157,11 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
 def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
     linear = _parameters(plan, callee) if callee.is_plain else None
     # A frozen weight needs no input for backward.
-    consumes = plan.has_recipe(x) and (not linear or plan.holds("{}.requires_grad", linear.weight))
-    if consumes:
-        plan.fused("mlp")
+    kind = plan.recipe(x)
+    if consumes := bool(kind) and (
+        not linear or bool(plan.assumed) or plan.holds("{}.requires_grad", linear.weight)
+    ):
+        plan.fused(kind)
     if linear and linear.bias and plan.goes_to(*Branch.TAKERS):
         if (plan.wants("mlp") or plan.wants("residual")) and (input := plan.dense(x)):
             if facts := _result(plan, input, linear.weight, linear.bias):

@@ -53,9 +53,11 @@ def alone(plan: Plan, norm: Norm, x: Dense) -> Value | None:
     in_order = formula.layout == "dense" or plan.in_order(x)
     permuted = "{0}.stride(-1) == 1 and 0 not in {0}.stride()"
     if not (in_order or (formula.layout == "input" and plan.holds(permuted, x.value))):
-        return declined(plan, norm, "its input's strides are unusual")
+        _declined(plan, norm, "its input's strides are unusual")
+        return None
     if not plan.pays(None, x, norm.work):
-        return declined(plan, norm, TOO_SMALL)
+        _declined(plan, norm, TOO_SMALL)
+        return None
     norm.note(plan)
     operands = plan.saved(x), norm.weight, norm.bias
     if not in_order or formula.rounding not in ("once", "normalized"):
@@ -69,7 +71,7 @@ def kernel(plan: Plan, norm: Norm, x: Facts) -> Value:
     return plan.kernel(PlainNorm, options, x)
 
 
-def declined(plan: Plan, norm: Norm, reason: str) -> None:
+def _declined(plan: Plan, norm: Norm, reason: str) -> None:
     plan.note_on(norm.mark, Finding(norms.KINDS[norm.formula.center], True, reason, idle=True))
 
 

@@ -52,6 +52,10 @@ class Sum(Pending):
             template, (self.scaled or self.branch).compute(plan), self.residual.value
         )
 
+    @property
+    def scale(self) -> Value | None:
+        return self.scaled.scale.value if self.scaled else None
+
     def norm_for(self, plan: Plan, callee: Callee) -> Norm | None:
         """The callee's norm, if one kernel is to compute it with the sum."""
         norm = callee.plays("norm") and callee.child and norms.norm(plan, callee.child, self.facts)
@@ -85,9 +89,10 @@ class Sum(Pending):
         """From an add norm's results, y. If the sum is among them, the model is given it."""
         if self.holder is None:
             return results
-        others = self.residual.value, self.scaled and self.scaled.scale.value
         # The norm's parameters would give it a gradient that stock's sum lacks.
-        frozen = plan.grad and not (self.branch.trains(plan) or plan.trains(*others))
+        frozen = plan.grad and not (
+            self.branch.trains(plan) or plan.trains(self.residual.value, self.scale)
+        )
         results = plan.once(results)
         sites.given(plan, self.holder, plan.expression("{}[1]" + ".detach()" * frozen, results))
         return plan.expression("{}[0]", results)
