@@ -44,7 +44,7 @@ def with_fixed_classes(modules: Collection[nn.Module]) -> dict[nn.Module, str]:
         kind, askers = marks.true_class(module), _habits_of(module).askers
         if any(getattr(kind, name) is not getattr(object, name) for name in _PICKLING):
             found[module] = "it has its own way of pickling, which needs its class to stay"
-        if any("super" in code.names(each) for each in askers):
+        if any(map(code.names_its_base_by_its_class, askers)):
             found[module] = "its forward names its base class through its own"
         if classes := {each for asker in askers for each in _classes_named(asker, module)}:
             asked = (each for each in module.modules() if marks.true_class(each) in classes)
