@@ -44,8 +44,9 @@ execute_process(
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(normfuse_cpu MODULE csrc/binding.cpp csrc/dispatch.cpp csrc/schedule.cpp
-  csrc/schedule_groups.cpp csrc/schedule_layers.cpp)
+include_directories(csrc)
+add_library(normfuse_cpu MODULE csrc/binding/binding.cpp csrc/binding/dispatch.cpp
+  csrc/schedule/norms.cpp csrc/schedule/groups.cpp csrc/schedule/layers.cpp)
 set_target_properties(normfuse_cpu PROPERTIES SUFFIX .so)
 target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::header)
 if(APPLE)
@@ -70,8 +71,8 @@ endif()
 
 # The kernels' one source, compiled into the namespace `isa` with that instruction set's flags.
 function(add_instruction_set isa)
-  add_library(${isa} OBJECT csrc/kernels.cpp csrc/group_kernels.cpp csrc/layer_kernels.cpp
-    csrc/scaled_kernels.cpp)
+  add_library(${isa} OBJECT csrc/kernels/kernels.cpp csrc/kernels/group_kernels.cpp
+    csrc/kernels/layer_kernels.cpp csrc/kernels/scaled_kernels.cpp)
   string(TOUPPER ${isa} ISA)
   target_compile_definitions(${isa} PRIVATE NORMFUSE_ISA=${isa} NORMFUSE_${ISA})
   target_compile_options(${isa} PRIVATE ${ARGN})

@@ -7,6 +7,7 @@ BUDGET ?= 300
 STAGES ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
+CPP := CMakeLists.txt $(wildcard csrc/*/*.* csrc/*/*/*.*)
 READY := $(VENV)/torch-$(TORCH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
@@ -45,7 +46,7 @@ $(call built,sanitize): DEFINES := NORMFUSE_SANITIZE=ON
 $(call built,x86_64): DEFINES := CMAKE_CXX_COMPILER=x86_64-linux-gnu-g++
 $(call built,aarch64): DEFINES := CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	CMAKE_SYSTEM_NAME=Linux CMAKE_SYSTEM_PROCESSOR=aarch64
-$(call built,%): CMakeLists.txt $(wildcard csrc/*) | $(READY)
+$(call built,%): $(CPP) | $(READY)
 	$(BIN)/pip install -q --no-deps --upgrade --target build/$*/site . -C install.strip=false \
 		-C build-dir=build/$*/objects $(addprefix -C cmake.define.,$(DEFINES))
 
@@ -73,7 +74,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # What pyproject.toml asks for, with its extras.
 NEEDED := 'apache-tvm-ffi<0.2' matplotlib rich typer 'transformers>=5' onnx onnxruntime
 INSTALL := $(BIN)/pip install -q --no-compile
-$(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),CMakeLists.txt $(wildcard csrc/*))
+$(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),$(CPP))
 	$(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/torch-*
 	$(MAKE) -j2 dependencies package
