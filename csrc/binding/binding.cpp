@@ -9,6 +9,7 @@
 #include "binding/declaration.h"
 #include "binding/dispatch.h"
 #include "calls/group_call.h"
+#include "calls/loss_call.h"
 #include "schedule/schedule.h"
 
 namespace normfuse {
@@ -351,6 +352,46 @@ ffi::Function group_norm(Declaration& given) {
       });
 }
 
+void check_labels(const CrossEntropy& call) {
+  for (Index row = 0; row < call.rows; ++row) {
+    const Index label = call.target[row];
+    if ((label < 0 || label >= call.width) && label != call.ignore_index) {
+      TVM_FFI_THROW(IndexError) << "cross_entropy: target has the label " << label
+                                << ", expected one in [0, " << call.width << ") or ignore_index";
+    }
+  }
+}
+
+template <bool backward>
+ffi::Function cross_entropy(Declaration& given) {
+  const Options options = options_of(given);
+  require(options.storage != Type::mixed, "storage", "be one type");
+  CrossEntropy bare{};
+  bare.width = options.width, bare.ignore_index = given.option<Index>("ignore_index", -100);
+  bare.label_smoothing = given.option("label_smoothing", 0.0);
+  bare.scale = given.option("scale", 1.0), bare.softcap = given.option("softcap", 0.0);
+  const Slot input = given.required("input"), target = given.required("target");
+  const Slot normalizer = backward ? given.required("normalizer") : given.slot("normalizer");
+  const Slot y = backward ? Slot{} : given.required("y");
+  const Slot dy = backward ? given.required("dy") : Slot{};
+  const Slot dinput = backward ? given.required("dinput") : Slot{};
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Operand first = input.of(args);
+        CrossEntropy call = bare;
+        first.sizes(call.sizes);
+        call.rows = call.sizes[0] * call.sizes[1] * call.sizes[2];
+        call.input = first.strided(first, call.width, options.storage);
+        call.dinput = dinput.of(args).strided(first, call.width, options.storage);
+        call.target = target.of(args).array<Index>(call.rows, kDLInt);
+        call.y = y.of(args).array<float>(call.rows, kDLFloat);
+        call.dy = dy.of(args).array<float>(call.rows, kDLFloat);
+        call.normalizer = normalizer.of(args).array<float>(2 * call.rows, kDLFloat);
+        check_labels(call);
+        run(kernels, call, threads);
+      });
+}
+
 ffi::String instruction_set_names() {
   std::string names;
   for (const InstructionSet& set : instruction_sets()) names += std::string(set.name) + " ";
@@ -379,6 +420,8 @@ NORMFUSE_EXPORT(bind_rotary_forward, rotary<false>)
 NORMFUSE_EXPORT(bind_rotary_backward, rotary<true>)
 NORMFUSE_EXPORT(bind_group_norm_forward, group_norm<false>)
 NORMFUSE_EXPORT(bind_group_norm_backward, group_norm<true>)
+NORMFUSE_EXPORT(bind_cross_entropy_forward, cross_entropy<false>)
+NORMFUSE_EXPORT(bind_cross_entropy_backward, cross_entropy<true>)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

@@ -107,11 +107,12 @@ class Operand {
     return result;
   }
 
-  // Exactly `count` contiguous 32-bit values.
+  // Exactly `count` contiguous values.
   template <class T>
   T* array(Index count, DLDataTypeCode code) const {
     if (!tensor_) return nullptr;
-    check(tensor_->dtype.code == code && tensor_->dtype.bits == 32, "have its 32-bit dtype");
+    check(tensor_->dtype.code == code && tensor_->dtype.bits == 8 * sizeof(T),
+          sizeof(T) == 4 ? "have its 32-bit dtype" : "have its 64-bit dtype");
     check(elements_ == count, "have its planned size");
     check_contiguous();
     return reinterpret_cast<T*>(data());

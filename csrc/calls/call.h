@@ -162,6 +162,8 @@ struct Rotary {
 // See group_call.h.
 struct GroupNorm;
 enum class Step;
+// See loss_call.h.
+struct CrossEntropy;
 
 // One instruction set's code for one storage type. Each function runs on the calling thread.
 struct Kernels {
@@ -195,6 +197,7 @@ struct Kernels {
   // One step for pieces [begin, end) of a unit, which has `partials` to itself.
   void (*group_norm)(const GroupNorm&, Step, Index unit, Index begin, Index end, double* partials,
                      float* scratch);
+  void (*cross_entropy)(const CrossEntropy&, Index begin, Index end);
   // Adds up columns [begin, end) of `groups` partials, `stride` floats apart, into a gradient.
   // Any `slopes` multiply it. A prepared one is left as a partial, for adding up again.
   void (*finish)(const Columns& gradient, const float* partials, Index stride, Index groups,

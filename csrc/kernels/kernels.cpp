@@ -90,6 +90,7 @@ constexpr Kernels kernels_for{S::prepare,
                               glu<storage>,
                               rotary<storage>,
                               group_norm<storage>,
+                              cross_entropy<storage>,
                               finish<S>};
 
 }  // namespace

@@ -17,5 +17,7 @@ void rotary(const Rotary& call, Index begin, Index end, float* scratch, float* p
 template <Type storage>
 void group_norm(const GroupNorm& call, Step step, Index unit, Index begin, Index end,
                 double* partials, float* scratch);
+template <Type storage>
+void cross_entropy(const CrossEntropy& call, Index begin, Index end);
 
 }  // namespace normfuse::NORMFUSE_ISA

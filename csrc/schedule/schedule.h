@@ -21,5 +21,6 @@ void run(const Kernels& kernels, Activation call, int threads);
 void run(const Kernels& kernels, Glu& call, int threads);
 void run(const Kernels& kernels, Rotary& call, int threads);
 void run(const Kernels& kernels, GroupNorm& call, int threads);
+void run(const Kernels& kernels, CrossEntropy& call, int threads);
 
 }  // namespace normfuse

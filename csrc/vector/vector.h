@@ -145,7 +145,7 @@ NORMFUSE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// b, if either is a NaN.
+// These two give b, if either is a NaN.
 NORMFUSE_INLINE Vec smaller(Vec a, Vec b) {
 #if defined(NORMFUSE_AVX512)
   return _mm512_maskz_min_ps(0xFFFF, a, b);
@@ -153,6 +153,16 @@ NORMFUSE_INLINE Vec smaller(Vec a, Vec b) {
   return _mm256_min_ps(a, b);
 #else
   return a < b ? a : b;
+#endif
+}
+
+NORMFUSE_INLINE Vec larger(Vec a, Vec b) {
+#if defined(NORMFUSE_AVX512)
+  return _mm512_maskz_max_ps(0xFFFF, a, b);
+#elif defined(NORMFUSE_AVX2)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
 #endif
 }
 

@@ -14,9 +14,11 @@ from normfuse.ops.channel import ChannelNorm
 from normfuse.ops.gated import GatedNorm
 from normfuse.ops.glu import Glu
 from normfuse.ops.group import GroupNorm
+from normfuse.ops.loss import CrossEntropy
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.ops.scaled_add import AddAdaptiveNorm, ScaledAddNorm
+from normfuse.runtime.loss import head, logits
 from normfuse.runtime.route import ROUTES
 
 # Each `options` below is its operation's `Options`, as a plain tuple.
@@ -357,3 +359,46 @@ def rotary_rms_norm(
     """`rotary` of `rms_norm` over the last dimension, which is not rounded in between."""
     options = (interleaved, _RMS, eps, weight_offset, round_before_weight, out_dtype)
     return _rotary_norm(rotary_rms_norm, options, input, cos, sin, weight, None, out)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`F.cross_entropy` with the classes in the last dimension, and a float32 result.
+
+    If nothing else holds the logits' memory by backward, their gradient is written over them.
+
+    Args:
+        target: A class for each row. It has the input's shape, without the last dimension.
+        ignore_index: Rows with this label have no loss, and do not count in the mean.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of each label that is spread over all the classes.
+        scale: Multiplies the input. It must be positive.
+        softcap: The logits are then `softcap * tanh(scale * input / softcap)`.
+    """
+    options = CrossEntropy.Options(ignore_index, reduction, label_smoothing, scale, softcap)
+    return logits.cross_entropy(cross_entropy, options, input, target)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`cross_entropy(F.linear(input, weight, bias), target)`, in pieces that skip ignored rows."""
+    options = CrossEntropy.Options(ignore_index, reduction, label_smoothing, scale, softcap)
+    return head.linear_cross_entropy(linear_cross_entropy, options, input, weight, target, bias)

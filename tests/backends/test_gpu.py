@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,16 @@ from forms import step as step_of
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from normfuse import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm, use_backend
+from normfuse import (
+    add_layer_norm,
+    add_rms_norm,
+    cross_entropy,
+    group_norm,
+    layer_norm,
+    linear_cross_entropy,
+    rms_norm,
+    use_backend,
+)
 from normfuse.backends.triton import launcher
 from normfuse.ops.curves import ACTIVATIONS
 from normfuse.runtime.activation import activate
@@ -208,4 +219,63 @@ def test_offsets_past_two_to_the_31():
         assert torch.equal(y[-3:], expected)
         assert_close((dx[-3:], dbias), torch.autograd.grad(expected, (tail, bias), dy[-3:]))
         del x, y, dx, dy
+    torch.cuda.empty_cache()
+
+
+def test_a_loss_never_synchronises_and_writes_over_its_logits(calls):
+    x = torch.randn(sized(64, 2), sized(50257, 24), device=DEVICE, requires_grad=True)
+    labels = torch.arange(len(x), device=DEVICE)
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(2 * x, labels), x)
+    logits, seen = 2 * x, []
+    address = logits.data_ptr()
+    logits.register_hook(lambda gradient: seen.append(gradient.data_ptr()))
+    set_mode = sized(torch.cuda.set_sync_debug_mode, str)
+    set_mode("error")
+    try:
+        loss = cross_entropy(logits, labels)
+        del logits
+        loss.backward()
+    finally:
+        set_mode("default")
+    assert_close(x.grad, expected)
+    assert seen == [address] and calls["cross_entropy"] == 2
+
+
+def test_a_graph_of_a_head_follows_new_labels():
+    def results():
+        loss = linear_cross_entropy(x, weight, labels)
+        return loss.detach(), *torch.autograd.grad(loss, (x, weight))
+
+    x = torch.randn(sized(600, 4), 16, device=DEVICE, requires_grad=True)
+    weight = torch.randn(sized(5000, 24), 16, device=DEVICE, requires_grad=True)
+    labels = torch.arange(len(x), device=DEVICE)
+    results()
+    replay = captured(results)
+    labels[::2] = -100
+    assert_close(replay(), results())
+
+
+def test_a_label_out_of_range_stops_the_device():
+    """In a process of its own, because nothing can use the GPU afterwards."""
+    if DRY:
+        with pytest.raises(IndexError, match="target has the label 8"):
+            cross_entropy(torch.ones(1, 8), torch.tensor([8]))
+        return
+    code = "import torch, normfuse; torch.set_default_device('cuda'); "
+    code += "print(normfuse.cross_entropy(torch.ones(1, 8), torch.tensor([8])).item())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode and "assert" in done.stderr.lower()
+
+
+def test_logits_past_two_to_the_31():
+    if not DRY and torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    classes = sized(262144, 16)
+    x = torch.randn(sized(8192, 1) + 3, classes, dtype=torch.bfloat16, device=DEVICE)
+    labels, tail = torch.arange(len(x), device=DEVICE), x[-3:].clone().requires_grad_()
+    losses = cross_entropy(x.requires_grad_(), labels, reduction="none")
+    expected = cross_entropy(tail, labels[-3:], reduction="none")
+    (losses.sum() + expected.sum()).backward()
+    assert torch.equal(losses[-3:], expected) and torch.equal(x.grad[-3:], tail.grad)
+    del x, losses
     torch.cuda.empty_cache()

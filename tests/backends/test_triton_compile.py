@@ -169,6 +169,26 @@ def test_group_norm_on_the_benchmarks_cells(cell):
             assert report["stores"] == [128] * (report["kernel"] == "apply"), report
 
 
+@pytest.mark.parametrize(
+    "cells",
+    every(6, [
+        "loss:bfloat16:128256", "loss:float32:32000", "loss:float16:50257", "loss:float32:10",
+        "capped_loss:bfloat16:262144", "capped_loss:float32:50257",
+    ]),
+)  # fmt: skip
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(t, marks=SLOW) for t in ("sm_75", "gfx942"))]
+)
+def test_the_loss(target, cells):
+    reports = reports_for(target, cells)
+    assert [r["kernel"] for r in reports] == ["loss_forward", "loss_backward"] * len(cells)
+    for report in reports:
+        assert not any(map(report.get, ("spilled", "recompiled", "float64", "atomics"))), report
+        if target != "gfx942" and int(report["cell"].split(":")[2]) % 8 == 0:
+            assert report["loads"] == [128], report
+            assert report["stores"] == [128] * (report["kernel"] == "loss_backward"), report
+
+
 def test_quantised_norms_on_the_benchmarks_cells():
     reports = reports_for("sm_90", ["int8:bfloat16:4096", "float8:float32:1024"])
     assert [report["kernel"] for report in reports] == ["forward"] * 4

@@ -9,6 +9,7 @@ sharded: before a cell gives the width-sharded kernels.
 This is a process of its own, because Triton decides between compiling and interpreting at import.
 """
 
+import dataclasses
 import functools
 import json
 import re
@@ -30,7 +31,7 @@ from normfuse.ops.curves import ACTIVATIONS
 from normfuse.runtime.activation import activate
 from normfuse.tools.bench.grids import Cell
 from normfuse.tools.bench.stand_in import DEVICES, StandInDriver
-from normfuse.tools.check.cases import CASES
+from normfuse.tools.check.cases import CASES, Case
 
 launched = []  # each launch's compiled kernel and tile
 
@@ -123,6 +124,9 @@ def kernels_of(run, *arguments):
     return list(launched)
 
 
+LOSSES = {"loss": {}, "capped_loss": {"softcap": 30.0, "label_smoothing": 0.1}}
+
+
 def reports(cell):
     operation, *rest = cell.split(":")
     if operation == "sharded":
@@ -132,7 +136,10 @@ def reports(cell):
         return [describe(*each) for each in kernels_of(run_case, case)]
     dtype, width, span = rest[0], int(rest[1]), int([*rest, 0][2])
     each = 1 if "gate" in operation else span or 1  # rows in a sample
-    if operation in ACTIVATIONS:
+    if operation in LOSSES:
+        case = Case("", "cross_entropy", (), getattr(torch, dtype), LOSSES[operation])
+        run = lambda rows: run_case(dataclasses.replace(case, shape=(rows, width)))  # noqa: E731
+    elif operation in ACTIVATIONS:
         run = functools.partial(run_activation, operation, dtype, width=width)
     else:
         run = lambda rows: run_case(Cell(operation, dtype, rows * each, width, span).case())  # noqa: E731

@@ -36,7 +36,10 @@ def assert_accurate(case, target):
     wanted = set() if case.quantized else set(case.operands) - set(case.frozen)
     assert wanted <= shares.keys()
     if target.backend != "reference":
-        if kernel := re.search("glu|rotary|group_norm|activation", case.function):
+        if case.function == "linear_cross_entropy":  # which launches for each piece
+            assert list(target.calls) == ["cross_entropy"] * all(case.shape)
+            return
+        if kernel := re.search("glu|rotary|group_norm|activation|cross_entropy", case.function):
             assert target.calls == {kernel[0]: 1 + bool(wanted)}
             return
         assert target.calls["forward"] == 1
@@ -47,6 +50,7 @@ def assert_accurate(case, target):
 def sampled(case):
     """The interpreter takes longest over calls with several launches or many operands."""
     costly = case.group in ("group_norm", "input_scale", "add_adaptive", "quantized")
+    costly |= case.function.endswith("cross_entropy")
     marks = pytest.mark.sampled(7 if costly else 2, only="interpreted")
     return pytest.param(case, id=str(case), marks=marks)
 

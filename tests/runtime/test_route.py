@@ -253,7 +253,9 @@ def test_a_packed_gate_needs_two_halves(target):
         gate_halves(target.randn(3, 7), "silu", True)
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form != "packed glu"])  # one operand
+@pytest.mark.parametrize(
+    "form", [f for f in FORMS if f not in ("packed glu", "loss")]
+)  # one operand
 @pytest.mark.parametrize("kernels", ["cpu-baseline", INTERPRETED, ON_GPU], indirect=True)
 def test_bad_operands_get_the_same_error_cold_and_warm(kernels, form):
     def error_of(arguments):

@@ -232,6 +232,8 @@ def test_second_derivatives_use_the_forwards_mask(native):
 @pytest.mark.parametrize("without", [(), ("weight",), ("bias",)], ids=str)
 @pytest.mark.parametrize("function", [name for name in OPERANDS if name in normfuse.__all__])
 def test_gradcheck_in_float64(function, without):
+    if function == "linear_cross_entropy" and "weight" in without:
+        pytest.skip("its weight is required")
     case = Case("", function, (3, 6), torch.float64, without=without)
     arguments, _ = case.build(torch.device("cpu"))
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}

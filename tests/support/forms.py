@@ -57,6 +57,7 @@ CASES = {
     "activation": Case("", "activation", SHAPE, options={**DROPS, "function": "gelu"}),
     "rotary": Case("", "rotary", SHAPE, residual_shape=(5, 16), layout="heads", frozen=TABLES),
     "rotary norm": Case("", "rotary_layer_norm", SHAPE, residual_shape=(5, 24), frozen=TABLES),
+    "loss": Case("", "cross_entropy", SHAPE, options={"reduction": "none", "softcap": 3.0}),
 }  # fmt: skip
 FORMS = {name: of_case(case) for name, case in CASES.items()}
 

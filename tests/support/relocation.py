@@ -12,6 +12,7 @@ import torch
 _DLPACK_TYPES = {
     torch.int8: 0,
     torch.int32: 0,
+    torch.int64: 0,
     torch.float32: 2,
     torch.float16: 2,
     torch.bfloat16: 4,

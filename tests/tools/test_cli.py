@@ -55,10 +55,10 @@ def test_info(fresh_backends, monkeypatch):
 def test_check_passes(calls):
     output = normfuse("check", "--device", "cpu")
     assert output.count(" ok") == len({case.group for case in CASES})
-    others = re.compile("glu|rotary|group_norm|activation")
+    others = re.compile("glu|rotary|group_norm|activation|cross_entropy")
     assert calls["forward"] == sum(not others.search(case.function) for case in CASES)
     assert calls["glu"] > 30 and calls["rotary"] > 60 and calls["group_norm"] > 60
-    assert calls["activation"] > 30
+    assert calls["activation"] > 30 and calls["cross_entropy"] > 100
 
 
 def test_check_reports_a_wrong_kernel(monkeypatch):
@@ -107,6 +107,14 @@ def test_the_options_suite(tmp_path, calls):
     races = Results.load(tmp_path / "r.json").races
     assert len(races) == 10 and all(race.figures["times the baseline"] > 0 for race in races)
     assert calls["forward"] > calls["backward"] > 100
+
+
+@pytest.mark.parametrize("suite", ["loss", "head"])
+@pytest.mark.slow
+def test_the_losses_suites(tmp_path, suite):
+    normfuse("bench", suite, "--quick", "--output", tmp_path / "r.json")
+    (race,) = Results.load(tmp_path / "r.json").races
+    assert "cross_entropy" in race.name and race.figures["times the fastest peer's speed"] > 0
 
 
 def test_the_launches_suite(tmp_path):

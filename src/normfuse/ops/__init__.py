@@ -8,6 +8,7 @@ from normfuse.ops.declaration import Operation
 from normfuse.ops.gated import GatedNorm
 from normfuse.ops.glu import Glu, PackedGlu
 from normfuse.ops.group import GroupNorm
+from normfuse.ops.loss import CrossEntropy
 from normfuse.ops.plain import PlainNorm
 from normfuse.ops.rotary import Rotary, RotaryNorm
 from normfuse.ops.scaled_add import AddAdaptiveNorm, ScaledAddNorm
@@ -28,6 +29,7 @@ OPERATIONS: tuple[type[Operation], ...] = (
     PackedGlu,
     Rotary,
     RotaryNorm,
+    CrossEntropy,
     ShardedPlainNorm,
     ShardedAddNorm,
 )

@@ -15,7 +15,7 @@ from normfuse.ops.declaration import KERNEL_DTYPES, Named, Operation, Shape
 
 FLOATS = (*KERNEL_DTYPES, torch.float64)
 FLOATS_AND_COMPLEX = (*FLOATS, torch.complex64, torch.complex128)  # as F.rms_norm
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def dtypes_of(
@@ -131,7 +131,7 @@ def number(
 
 def is_integer(value: object) -> bool:
     if isinstance(value, Tensor):  # as torch's own functions take one, and jit.trace hands it over
-        return value.numel() == 1 and value.dtype in _INTEGERS
+        return value.numel() == 1 and value.dtype in INTEGERS
     return isinstance(value, (int, Integral, torch.SymInt))
 
 

@@ -11,6 +11,7 @@ gradient as "d" before its tensor's name. A name says what the tensor has one va
     scalar     it has one float32 for each row, and broadcasts to the input
     table      it has rows of its own width, which broadcast to the input's rows
     row        `stats`, which has a few float32 planes with one value for each row
+               A loss's `target` has one integer for each row
     group      GroupNorm's `stats`, with one value for each group of each sample
     call       `seed`, which is two words; and `threads`, an integer that every kernel is given
 """

@@ -11,7 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from normfuse.backends.errors import KernelError
-from normfuse.backends.triton import activate, backward, forward, glu, group_norm, rotary, tuning
+from normfuse.backends.triton import (
+    activate,
+    backward,
+    forward,
+    glu,
+    group_norm,
+    loss,
+    rotary,
+    tuning,
+)
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.backends.triton.launcher import Launcher, TooLargeError
 from normfuse.backends.triton.tiles import at_any_address
@@ -20,6 +29,7 @@ from normfuse.ops import dropout
 from normfuse.ops.declaration import Operation
 from normfuse.ops.gated import GatedNorm
 from normfuse.ops.group import GroupNorm
+from normfuse.ops.loss import CrossEntropy
 from normfuse.ops.norm import Norm
 from normfuse.ops.rotary import Rotary
 
@@ -231,6 +241,25 @@ def _rotary(operation: Rotary, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
     return launch
 
 
+def _loss(operation: CrossEntropy, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    scale, softcap, forwards = operation.scale, operation.softcap, "dy" not in names
+    settings = _settings(operation) | {"smooths": operation.label_smoothing > 0}
+    settings |= {"capped": softcap > 0, "gain": softcap or scale, "rate": scale / (softcap or 1)}
+    jitted = _summing(loss.loss_forward, operation) if forwards else loss.loss_backward
+    kernel, target = Launcher(jitted, names, settings, tile, gpu), names.index("target")
+    chunks = 1 if forwards else _ceil_div(operation.width, tile.block)
+
+    def launch(tensors: Sequence[Any]) -> None:
+        rows = tensors[target].numel()
+        programs = _ceil_div(rows, tile.rows) * chunks
+        if programs * tile.rows >= 2**31:
+            raise KernelError("Triton's loss kernels take fewer than 2^31 rows or blocks")
+        if rows:
+            kernel((programs, 1), tensors, rows, 1)
+
+    return launch
+
+
 _BINDERS: dict[tuple[str, str], Callable[..., Launch]] = {
     ("norm", "forward"): _forward,
     ("norm", "backward"): _backward,
@@ -242,6 +271,8 @@ _BINDERS: dict[tuple[str, str], Callable[..., Launch]] = {
     ("glu", "backward"): _glu,
     ("rotary", "forward"): _rotary,
     ("rotary", "backward"): _rotary,
+    ("cross_entropy", "forward"): _loss,
+    ("cross_entropy", "backward"): _loss,
 }
 
 

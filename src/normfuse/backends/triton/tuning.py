@@ -80,6 +80,12 @@ def _by_rule(operation: Operation, direction: str, gpu: Gpu) -> Tile:
     if operation.KERNEL == "group_norm":  # its rows are positions
         block = min(16 if operation.layout == "channels" else 64, power_of_two(operation.width))
         return Tile(2048 // block, block, 256)
+    if operation.KERNEL == "cross_entropy":  # forward takes four blocks a step
+        whole = power_of_two(operation.width)
+        if direction == "forward":
+            block = min(2048, max(8, whole // 4))
+            return Tile(max(1, 1024 // block), block, 256 if block == 2048 else 128)
+        return Tile(max(1, 4096 // whole), min(4096, whole), 256)
     if not isinstance(operation, Norm):
         block = min(512, power_of_two(operation.width))
         return Tile(2048 // block, block, 256)

@@ -1,5 +1,6 @@
 """The table of accuracy cases."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,6 +35,8 @@ OPERANDS = {
     "group_norm": ("input", "weight", "bias"),
     "add_adaptive_layer_norm": ("input", "residual", "input_bias", "scale", "shift"),
     "add_adaptive_rms_norm": ("input", "residual", "input_bias", "scale", "shift"),
+    "cross_entropy": ("input",),
+    "linear_cross_entropy": ("input", "weight", "bias"),
     # In internal.py.
     "activation": ("input", "bias"),
     "packed_glu": ("input",),
@@ -79,6 +82,8 @@ class Case:
     scale_shape: tuple[int, ...] | None = None  # of scale and shift, beside a residual
     input_scale_shape: tuple[int, ...] | None = None  # an add norm then has that operand
     quantized: torch.dtype | None = None  # no operand then requires a gradient
+    classes: int = 50  # of a linear head
+    ignored: float = 0.25  # the share of a loss's labels
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -125,6 +130,9 @@ class Case:
             "up": (self.shape, self.mean, self.spread),
             **dict.fromkeys(TABLES, (residual_shape, 0.0, 0.7)),
         }
+        if self.function == "linear_cross_entropy":
+            recipes["weight"] = ((self.classes, self.shape[-1]), 0.0, self.shape[-1] ** -0.5)
+            recipes["bias"] = ((self.classes,), 0.0, 0.5)
         arguments = dict(self.options)
         for name in self.operands:
             shape, mean, spread = recipes[name]
@@ -141,6 +149,9 @@ class Case:
             arguments["normalized_shape"] = normalized
 
         shape = self.shape
+        if self.function.endswith("cross_entropy"):
+            arguments["target"], natural = self._labels(device, generator), f32
+            shape = shape[:-1] if self.options.get("reduction") == "none" else ()
         if "residual" in arguments:
             shape = tuple(torch.broadcast_shapes(shape, residual_shape))
         if self.function == "packed_glu":
@@ -153,11 +164,24 @@ class Case:
                 and (output == "y" or self.options.get("return_sum"))
             ):
                 dtype = self.options.get(option, natural)
-                if self.constant_gradient is None:
+                if "target" in arguments and not shape:
+                    grads[index] = torch.tensor(1.7, device=device)
+                elif self.constant_gradient is None:
                     grads[index] = random(shape, dtype, self.gradient_mean, 1.0)
                 else:
                     grads[index] = random((), dtype, self.constant_gradient, 0.0).expand(shape)
         return arguments, grads
+
+    def _labels(self, device: torch.device, generator: torch.Generator) -> Tensor:
+        """The first row has the last class, and the last row the first."""
+        classes = self.shape[-1] if self.function == "cross_entropy" else self.classes
+        rows = math.prod(self.shape[:-1])
+        labels = torch.randint(classes, (rows,), generator=generator, device=device)
+        ignored = torch.rand(rows, generator=generator, device=device) < self.ignored
+        labels[ignored] = self.options.get("ignore_index", -100)
+        labels[-1:], labels[:1] = 0, classes - 1
+        labels = labels.view(self.shape[:-1])
+        return LAYOUTS[self.layout](labels) if labels.ndim else labels
 
     def run(self, device: torch.device, seed: int = 0) -> dict[str, float]:
         """Each result's error as a share of the allowed error."""
@@ -515,4 +539,53 @@ def _internal() -> Iterator[Case]:
         yield Case("channels", "probed_channel_layer_norm", (2, 24, 35), bf16, given | {"dim": 1})
 
 
-CASES = (*_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized(), *_internal())
+def _losses() -> Iterator[Case]:
+    def loss(shape: Any, dtype: Any = f32, options: Any = None, **more: Any) -> Case:
+        return Case("cross_entropy", "cross_entropy", shape, dtype, options or {}, **more)
+
+    each, smooth = {"reduction": "none"}, {"label_smoothing": 0.1}
+    every = {**each, **smooth, "scale": 0.7, "softcap": 5.0}
+    for dtype in KERNEL_DTYPES:
+        yield loss((3, 13, 128), dtype, each, spread=3)
+        yield loss((9, 833), dtype, every, spread=3)
+        yield loss((3, 8200), dtype, {"reduction": "sum", **smooth})
+    yield loss((2, 50257), bf16, spread=2)
+    yield loss((2, 262144), f32, each, spread=3)
+    yield loss((2, 300_001), f32, {**smooth, "softcap": 30.0}, spread=2)
+    for classes in (2, 7, 33):
+        yield loss((70, classes), f32, every)
+    for shape in ((96,), (2, 3, 2, 96), (2, 3, 1, 2, 96), (2, 0, 96)):
+        yield loss(shape, f32, each)
+    for index, layout in enumerate(list(LAYOUTS)[1:-1]):
+        yield loss((3, 5, 96), KERNEL_DTYPES[index % 3], every, layout=layout)
+    yield loss((9, 4100), f32, {**each, **smooth, "scale": 0.3}, mean=1e4)
+    yield loss((9, 4100), f32, each, spread=100)
+    yield loss((40, 200), f32, {**each, "softcap": 2.0}, spread=8)  # far past the cap
+    yield loss((9, 200), f32, {"softcap": 1e4})
+    yield loss((9, 200), f32, {"label_smoothing": 1.0, "ignore_index": 7}, spread=3)
+    yield loss((9, 200), bf16, every, frozen=("input",))
+
+    def head(shape: Any, dtype: Any = f32, options: Any = None, **more: Any) -> Case:
+        name = "linear_cross_entropy"
+        return Case(more.pop("group", name), name, shape, dtype, options or {}, **more)
+
+    for dtype in KERNEL_DTYPES:
+        yield head((3, 13, 24), dtype, classes=200)
+        yield head((40, 24), dtype, every, classes=201)
+    for name in OPERANDS["linear_cross_entropy"]:
+        others = tuple(other for other in OPERANDS["linear_cross_entropy"] if other != name)
+        yield head((20, 24), f32, each, frozen=others)
+    yield head((20, 24), f32, {"reduction": "sum"}, without=("bias",), ignored=0)
+    yield head((20, 24), frozen=OPERANDS["linear_cross_entropy"])
+    for shape in ((24,), (2, 0, 24)):
+        yield head(shape, f32, each)
+    for layout in ("padded", "transposed"):
+        yield head((3, 5, 24), layout=layout)
+    yield head((2200, 8), bf16, classes=1000, ignored=0, group="rows")  # in three pieces
+    yield head((1600, 8), f16, each, classes=1000, group="rows")
+
+
+CASES = (
+    *_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized(), *_internal(),
+    *_losses(),
+)  # fmt: skip

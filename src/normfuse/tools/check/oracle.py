@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.ops import dropout
@@ -28,6 +29,7 @@ def excesses(
     arguments that require a gradient. A quantised y has "scales" too.
     """
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    tensors.pop("target", None)
     first = tensors.get("input", tensors.get("gate"))
     assert first is not None
     device = first.device
@@ -51,6 +53,8 @@ def excesses(
         exact: Sequence[Tensor] = [_curve(given["gate"], given) * given["up"]]
     elif function.__name__ == "activation":
         exact = [_dropped(_curve(given["input"] + given.get("bias", 0.0), given), given, seed)]
+    elif "target" in given:
+        exact = [_cross_entropy(given, first.dtype)]
     elif "num_groups" in given:
         exact = [_grouped(given)]
     elif function.__name__ == "rotary":
@@ -65,6 +69,10 @@ def excesses(
         name: excess(got, want, coarsest, OUTPUT_ROUNDINGS, rounds)
         for name, got, want in zip("yh", outputs, exact, strict=False)
     }
+    if function.__name__ == "cross_entropy":  # it is float32 whatever the logits are
+        shares["y"] = excess(outputs[0], exact[0], torch.float32, OUTPUT_ROUNDINGS)
+    # A head's logits and their gradient are rounded on the way, as in stock torch.
+    rounds = rounds or function.__name__ == "linear_cross_entropy"
 
     if quantized:
         shares |= _quantized_excesses(quantized[0], quantized[1], exact[0])
@@ -162,6 +170,20 @@ def _grouped(given: Mapping[str, Any]) -> Tensor:
     z = n.flatten(1, 2).movedim(1, -1) * given.get("weight", 1.0) + given.get("bias", 0.0)
     y: Tensor = z * z.sigmoid() if given.get("activation") else z
     return y.movedim(-1, 1)
+
+
+def _cross_entropy(given: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
+    z = given["input"]
+    if "weight" in given:
+        z = z @ given["weight"].T + given.get("bias", 0.0)
+        z = z + (z.to(dtype) - z).detach() if dtype.itemsize == 2 else z
+    z, cap, target = z * given.get("scale", 1.0), given.get("softcap"), given["target"]
+    z = cap * (z / cap).tanh() if cap else z
+    names = {"ignore_index", "reduction", "label_smoothing"} & given.keys()
+    y = F.cross_entropy(
+        z.reshape(-1, z.shape[-1]), target.flatten(), **{n: given[n] for n in names}
+    )
+    return y.view(target.shape) if y.ndim else y
 
 
 def _dropped(x: Tensor, given: Mapping[str, Any], seed: Tensor) -> Tensor:
