@@ -49,6 +49,10 @@ def test_the_timed_stages_and_pasting_the_sweep(tmp_path, monkeypatch):
     assert outcomes == dict.fromkeys(list(STAGES)[2:], "passed"), done.stdout
     grid, models = (Results.load(tmp_path / f"{name}.json") for name in ("grid", "models"))
     assert "triton" in grid.machine["back end"] and "eager" in grid.measurements[0].rounds
+    assert [race.name.split()[0] for race in grid.races] == [
+        "cross_entropy",
+        "linear_cross_entropy",
+    ]
     assert [race.name.split(",")[0] for race in models.races] == ["encoder", "llama"]
     assert len(lines_of(tmp_path / "sweep.jsonl")) == 4
 

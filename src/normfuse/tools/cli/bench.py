@@ -13,14 +13,23 @@ import typer
 from rich.progress import Progress
 
 from normfuse.tools import machine
-from normfuse.tools.bench import adapters, grids, launches, options, present, sharded, workloads
+from normfuse.tools.bench import (
+    adapters,
+    grids,
+    launches,
+    losses,
+    options,
+    present,
+    sharded,
+    workloads,
+)
 from normfuse.tools.bench.peers import PEERS
 from normfuse.tools.bench.results import Results
 from normfuse.tools.bench.run import run, workers
 from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
-_SUITES = ("norms", "models", "sharded", "adapters", "options", "launches")
+_SUITES = ("norms", "models", "loss", "head", "sharded", "adapters", "options", "launches")
 # At the least: a cell is first checked against its input, output and their gradients in float64.
 _BYTES_AN_ELEMENT = 32
 
@@ -92,6 +101,12 @@ def bench(
         with progress() as bar:
             if suite == "models":
                 _models(results, works, target, not quick, warm_allocator, bar)
+            elif suite in ("loss", "head"):
+                with workers(1, target, warm_allocator) as (pool,):
+                    for cell in bar.track(losses.cells(suite, target, quick), description=suite):
+                        bar.refresh()
+                        race = pool.submit(losses.race, cell, target, not quick)
+                        results.races.append(race.result())
             elif suite in ("adapters", "options"):
                 results.machine["allocator"] = "default"
                 results.races += (adapters if suite == "adapters" else options).races(target)

@@ -1,7 +1,11 @@
-"""A short grid against eager, torch.compile and Liger. `normfuse bench --load` shows it."""
+"""A short grid against eager, torch.compile and Liger, and then the losses.
+
+`normfuse bench --load` shows it.
+"""
 
 import sys
 
+from normfuse.tools.bench import losses
 from normfuse.tools.bench.grids import Cell, large_shape
 from normfuse.tools.bench.run import run
 from normfuse.tools.gpu.stage import Stage
@@ -11,6 +15,12 @@ _SHAPES = [(4096, 4096), *(large_shape(width, _TYPE) for width in (256, 1024, 40
 _CELLS = [
     Cell(n, _TYPE, *shape) for n in ("rms_norm", "layer_norm", "add_rms_norm") for shape in _SHAPES
 ]
+_LOSSES: list[losses.Logits | losses.Head] = [
+    losses.Logits(4096, 128256, _TYPE),
+    losses.Logits(8192, 50257, _TYPE),
+    losses.Head(4096, 2048, 128256, _TYPE),
+]
+_DRY_LOSSES: list[losses.Logits | losses.Head] = [losses.Logits(2, 32), losses.Head(2, 8, 32)]
 
 
 def main(stage: Stage) -> bool:
@@ -31,6 +41,10 @@ def main(stage: Stage) -> bool:
         against = f", {m.ratio:.2f}x {m.fastest_peer}" if m.fastest_peer else ""
         speed = f"{m.copy_seconds / m.seconds():.0%} of copy speed"
         print(f"{m.cell}, {m.mode}, {m.clock} time: {m.seconds() * 1e6:.1f} µs, {speed}{against}")
+    for cell in _DRY_LOSSES if stage.dry_run else _LOSSES:
+        results.races.append(race := losses.race(cell, stage.device, not stage.dry_run))
+        results.save(stage.folder / "grid.json")
+        print(f"{race.name}:", ", ".join(f"{n} {v:.2f}" for n, v in race.figures.items()))
     return bool(results.measurements)
 
 
