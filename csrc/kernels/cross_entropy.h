@@ -11,42 +11,94 @@
 #include <cfloat>
 
 #include "calls/loss_call.h"
+#include "vector/bundle.h"
 #include "vector/curves.h"
 #include "vector/storage.h"
 
 namespace normfuse::NORMFUSE_ISA {
 
-// x = whole + part, with 2^whole as a float. It holds from x = -126 to 127.
-struct Octave {
-  Vec power, part;
+// How many times an exponential doubles for each unit of its argument, and the argument below which
+// it is taken for constant.
+struct Slope {
+  NORMFUSE_INLINE Slope(float doublings, float fewest)
+      : steepness(splat(doublings)), least(splat(fewest / doublings)) {}
+  const Vec steepness, least;
 };
 
-NORMFUSE_INLINE Octave octave_of(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a float's exponent field in the low bits
-  const Vec whole = x + kRounder;
-  return {(Vec)((Bits)whole << 23), x - (whole - kRounder)};
-}
+// x * steepness <= 0 as whole + part, with |part| <= 1/2. A NaN stays one.
+template <int bias, int packs>
+struct Octave {
+  static constexpr float kRounder = 0x1.8p23f + bias;  // leaves an exponent field in the low bits
 
-// As `decay`, but a NaN stays one.
-NORMFUSE_INLINE Vec odds_of(Vec x) {
-  const auto [power, part] = octave_of(x);
-  return x < -100 ? Vec{} : power_near_one(part) * power;
-}
+  NORMFUSE_INLINE Octave(const Bundle<packs>& x, const Slope& slope)
+      : raised(each([](Vec v, Vec to) NORMFUSE_LAMBDA { return larger(to, v); }, x, slope.least)),
+        whole(fma(raised, slope.steepness, kRounder)),
+        part(fma(raised, slope.steepness,
+                 each([](Vec v) NORMFUSE_LAMBDA { return kRounder - v; }, whole))) {}
 
-// tanh(u) and its slope, where -2 |u| log2(e) = rate * |x|. The cap multiplies any error, so this
-// goes through exp(-2 |u|) - 1, which is accurate near zero.
-NORMFUSE_INLINE Curve hyperbolic(Vec x, Vec rate) {
-  const auto [power, part] = octave_of(larger(splat(-100), magnitude(x) * rate));
-  const Vec rise = part * polynomial(part, 0.693147188f, 0.240226496f, 0.0555035752f, 0.00961826322f, 0.00133907002f, 0.000153952528f);  // 2^part - 1
-  const Vec less_one = fma(power, rise, power - 1), inverse = -1 / (less_one + 2);
-  const Bits sign = (Bits)x & 0x80000000;
-  return {(Vec)((Bits)(less_one * inverse) ^ sign),
-          fma(power, rise, power) * (4 * inverse) * inverse};
+  // 2^(whole + bias - 127), but 0 where whole is -bias.
+  NORMFUSE_INLINE Bundle<packs> power() const {
+    return each([](Vec v) NORMFUSE_LAMBDA { return (Vec)((Bits)v << 23); }, whole);
+  }
+
+  const Bundle<packs> raised, whole, part;
+};
+
+// factor * exp(gain * x) for x <= 0, within 2e-7. From 2^-100 down it takes the exponential for 0,
+// well before the slow subnormals.
+class Odds {
+ public:
+  NORMFUSE_INLINE Odds(float gain, float factor) : slope_(gain * kLog2E, -kBias) {
+    // `power_near_one`'s, and what an Octave's power lacks.
+    constexpr float kTerms[] = {
+        1, 0.693146978f, 0.24022242f, 0.0555073377f, 0.00967152039f, 0.00132647461f};
+    for (int i = 0; i < 6; ++i) k_[i] = clear_nan_payloads(splat(kTerms[i] * 0x1p27f * factor));
+  }
+
+  // Gives each pack of it to use(index, a, b), as the product of a and b.
+  template <int packs, class Use>
+  NORMFUSE_INLINE void of(const Bundle<packs>& x, Use use) const {
+    const Octave<kBias, packs> octave(x, slope_);
+    const auto rest = polynomial(octave.part, k_[0], k_[1], k_[2], k_[3], k_[4], k_[5]);
+    const auto power = octave.power();
+    for (int i = 0; i < packs; ++i) use(i, rest.at[i], power.at[i]);
+  }
+
+ private:
+  static constexpr int kBias = 100;
+  const Slope slope_;
+  Vec k_[6];
+};
+
+template <int packs>
+struct Bent {
+  Bundle<packs> value, slope;
+};
+
+// tanh(u) and its slope, where `rate` takes -|x| to -2 |u| log2(e). The cap multiplies any error,
+// so this goes through exp(-2 |u|) - 1, which is accurate near zero.
+template <int packs>
+NORMFUSE_INLINE Bent<packs> hyperbolic(const Bundle<packs>& x, const Slope& rate) {
+  const auto below = [](Vec v) NORMFUSE_LAMBDA { return (Vec)((Bits)v | 0x80000000); };
+  const Octave<127, packs> octave(each(below, x), rate);
+  const auto& part = octave.part;
+  const auto rise =
+      part * polynomial(part, 0.693147188f, 0.240226496f, 0.0555035752f, 0.00961826322f,
+                        0.00133907002f, 0.000153952528f);  // 2^part - 1
+  const auto power = octave.power(), less_one = fma(power, rise, power - 1.0f);
+  const auto inverse = each([](Vec v) NORMFUSE_LAMBDA { return -1 / (v + 2); }, less_one);
+  const auto with_sign = [](Vec size, Vec like) NORMFUSE_LAMBDA {
+    return (Vec)((Bits)size ^ ((Bits)like & 0x80000000));
+  };
+  return {each(with_sign, less_one * inverse, x),
+          fma(power, rise, power) * (inverse * 4.0f) * inverse};
 }
 
 template <class S, bool capped>
 struct LossKernel {
-  static constexpr Index kChunk = 2048;  // columns
+  static constexpr int kPacks = kSpecialised ? 3 : 1;  // in a step
+  static constexpr Index kChunk = 2112;      // columns: whole runs on every instruction set
+  static constexpr Index kRun = 33 * kPack;  // columns that are added in one run, as in `sum_row`
   static constexpr Index kAhead = 2048 / (S::kFloat32 ? 4 : 2);
 
   static void run(const CrossEntropy& call, Index begin, Index end) {
@@ -66,35 +118,20 @@ struct LossKernel {
   static NORMFUSE_INLINE float gain_of(const CrossEntropy& call) {
     return capped ? call.softcap : call.scale;
   }
-  static NORMFUSE_INLINE Vec rate_of(const CrossEntropy& call) {
-    return splat(capped ? -2.885390081777927 * call.scale / call.softcap : 0);
+  static NORMFUSE_INLINE Slope rate_of(const CrossEntropy& call) {
+    return Slope(capped ? 2.885390081777927 * call.scale / call.softcap : 1, -60);
   }
 
-  // v, and its slope.
-  static NORMFUSE_INLINE Gated curve_of(Pack x, Vec rate) {
-    if constexpr (!capped) return {x, both(1)};
-    const Curve a = hyperbolic(x.a, rate), b = hyperbolic(x.b, rate);
-    return {{a.value, b.value}, {a.slope, b.slope}};
-  }
-
-  static NORMFUSE_INLINE Pack odds(Pack below, Vec steepness) {
-    return {odds_of(below.a * steepness), odds_of(below.b * steepness)};
-  }
-
-  // The larger of `peak` and a chunk's v. It passes over a NaN, which the total then shows. With a
-  // cap it leaves v in `kept`, and fetches ahead because it is then the slower pass.
-  static NORMFUSE_PASS float raise(float peak, Row input, Index count, Vec rate, float* kept) {
-    Pack peaks[2] = {both(peak), both(peak)};
-    sweep_unrolled(count, [&](Index column, auto extent, bool even) NORMFUSE_LAMBDA {
-      Pack v = curve_of(S::load(input, column, extent), rate).value;
-      if constexpr (capped) put(kept + column, v), S::prefetch(input, column + kAhead, even);
-      if constexpr (!extent.whole) {
-        v = {S::first_columns() < extent.count ? v.a : splat(peak),
-             S::second_columns() < extent.count ? v.b : splat(peak)};
-      }
-      peaks[even] = {larger(v.a, peaks[even].a), larger(v.b, peaks[even].b)};
-    });
-    return peak_of(larger(larger(peaks[0].a, peaks[0].b), larger(peaks[1].a, peaks[1].b)));
+  // v and its slope. It asks for the input that lies `ahead` columns on, if that is not zero.
+  template <Index ahead, class Span>
+  static NORMFUSE_INLINE auto curve_at(Row input, Index column, Span span, const Slope& rate) {
+    Bundle<Span::packs> x;
+    for (int i = 0; i < Span::packs; ++i) {
+      if constexpr (ahead != 0) S::prefetch(input, column + i * kPack + ahead, i % 2 == 0);
+      x.at[i] = S::load(input, column + i * kPack, span.extent);
+    }
+    if constexpr (capped) return hyperbolic(x, rate);
+    return Bent<Span::packs>{x, {}};
   }
 
   template <int step = kLanes / 2>
@@ -106,42 +143,81 @@ struct LossKernel {
     }
   }
 
+  // The larger of `peak` and a chunk's v. It passes over a NaN, which the total then shows. With a
+  // cap it leaves v in `kept`, and fetches ahead because it is then the slower pass.
+  static NORMFUSE_PASS float raise(float peak, Row input, Index count, const Slope& rate,
+                                   float* kept) {
+    Pack peaks[2] = {both(peak), both(peak)};
+    sweep_bundles<kPacks>(0, count, [&](Index column, auto span) NORMFUSE_LAMBDA {
+      const auto v = curve_at<capped ? kAhead : 0>(input, column, span, rate).value;
+      for (int i = 0; i < span.packs; ++i) {
+        Pack own = v.at[i], &most = peaks[capped ? 0 : i % 2];
+        if constexpr (capped) put(kept + column + i * kPack, own);
+        if constexpr (!span.extent.whole) {
+          own = {S::first_columns() < span.extent.count ? own.a : most.a,
+                 S::second_columns() < span.extent.count ? own.b : most.b};
+        }
+        most = {larger(own.a, most.a), larger(own.b, most.b)};
+      }
+    });
+    return peak_of(larger(larger(peaks[0].a, peaks[0].b), larger(peaks[1].a, peaks[1].b)));
+  }
+
   // A chunk's sums of e and of v - peak, spread over lanes.
   template <bool smooths>
-  static NORMFUSE_PASS Pack sums(float peak, Row input, Index count, Vec steepness,
+  static NORMFUSE_PASS Pack sums(float peak, Row input, Index count, float gain,
                                  const float* kept) {
-    return sum_row(count, [&](Index column, auto extent, Pack& total, Pack& sum) NORMFUSE_LAMBDA {
-      if constexpr (!capped) S::prefetch(input, column + kChunk);
-      const Pack below = (capped ? get(kept + column) : S::load(input, column, extent)) - both(peak);
-      total = total + S::zero_outside(odds(below, steepness), extent);
-      if constexpr (smooths) sum = sum + S::zero_outside(below, extent);
-    });
+    const Odds odds(gain, 1);
+    Pack found{};
+    for (Index start = 0; start < count; start += kRun) {
+      Pack total{};
+      Vec sum{};
+      const Index end = count - start < kRun ? count : start + kRun;
+      sweep_bundles<kPacks>(start, end, [&](Index column, auto span) NORMFUSE_LAMBDA {
+        Bundle<span.packs> v;
+        if constexpr (capped) {
+          for (int i = 0; i < span.packs; ++i) v.at[i] = get(kept + column + i * kPack);
+        } else {
+          v = curve_at<kChunk>(input, column, span, Slope(1, 0)).value;
+        }
+        const auto below = v - peak;
+        for (int i = 0; smooths && i < span.packs; ++i) {
+          const Pack inside = S::zero_outside(below.at[i], span.extent);
+          sum += inside.a + inside.b;
+        }
+        odds.of(below, [&](int, Pack a, Pack b) NORMFUSE_LAMBDA {
+          total = fma(S::zero_outside(a, span.extent), S::zero_outside(b, span.extent), total);
+        });
+      });
+      found = found + Pack{total.a + total.b, sum};
+    }
+    return found;
   }
 
   static void forward(const CrossEntropy& call, Index row) {
     const Index label = call.target[row], width = call.width;
-    const double gain = gain_of(call), smoothing = call.label_smoothing;
+    const double gain = gain_of(call), s = call.label_smoothing;
     float peak = 0;
     double total = 1, loss = 0;
     if (label != call.ignore_index) {
       const Row input = row_at(call, call.input, row);
-      const Vec rate = rate_of(call), steepness = splat(gain_of(call) * kLog2E);
+      const Slope rate = rate_of(call);
       alignas(64) float kept[capped ? kChunk : 1];
       double sum = 0;
       peak = -FLT_MAX, total = 0;  // a finite peak, so that minus infinity lies below it
       for (Index start = 0; start < width; start += kChunk) {
         const Index count = width - start < kChunk ? width - start : kChunk;
         const Row chunk{input.data + start * size_of(input.type), input.type, false};
-        const float before = std::exchange(peak, raise(peak, chunk, count, rate, kept));
+        const double before = peak;
+        peak = raise(peak, chunk, count, rate, kept);
         if (start && peak != before) {
-          const double drop = double{before} - peak;
-          total *= __builtin_exp(gain * drop), sum += start * drop;
+          total *= __builtin_exp(gain * (before - peak)), sum += start * (before - peak);
         }
-        const Pack found = (smoothing ? sums<true> : sums<false>)(peak, chunk, count, steepness, kept);
+        const Pack found = (s ? sums<true> : sums<false>)(peak, chunk, count, gain, kept);
         total += sum_of(found.a), sum += sum_of(found.b);
       }
-      const double chosen = curve_of(S::load(input, label, Tail{1}), rate).value.a[0];
-      loss = __builtin_log(total) - gain * ((1 - smoothing) * (chosen - peak) + smoothing * sum / width);
+      const double chosen = curve_at<0>(input, label, kOne, rate).value.at[0].a[0];
+      loss = __builtin_log(total) - gain * ((1 - s) * (chosen - peak) + s * sum / width);
     }
     call.y[row] = loss;
     if (call.normalizer) call.normalizer[2 * row] = peak, call.normalizer[2 * row + 1] = total;
@@ -150,38 +226,36 @@ struct LossKernel {
   static void backward(const CrossEntropy& call, Index row) {
     const Index label = call.target[row], width = call.width;
     const Row input = row_at(call, call.input, row), dinput = row_at(call, call.dinput, row);
-    const auto fill = [&](auto gradient) NORMFUSE_LAMBDA {
-      const auto pass = [&](bool stream) NORMFUSE_LAMBDA {
-        sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
-          S::store(Row{dinput.data, dinput.type, stream}, column, extent, gradient(column, extent));
-        });
-      };
-      kSpecialised && call.stream ? pass(true) : pass(false);
+    const Row output{dinput.data, dinput.type, call.stream};
+    if (label == call.ignore_index) {
+      return sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+        S::store(output, column, extent, Pack{});
+      });
+    }
+    const double factor = double{call.dy[row]} * call.scale, s = call.label_smoothing;
+    const float peak = call.normalizer[2 * row];
+    const Slope rate = rate_of(call);
+    const Odds odds(gain_of(call), factor / call.normalizer[2 * row + 1]);
+    const auto gradient = [&](Index column, auto span, Vec wanted, auto use) NORMFUSE_LAMBDA {
+      const auto v = curve_at<kAhead>(input, column, span, rate);
+      odds.of(v.value - peak, [&](int i, Pack a, Pack b) NORMFUSE_LAMBDA {
+        const Pack dz = fma(a, b, {wanted, wanted});
+        use(column + i * kPack, capped ? dz * v.slope.at[i] : dz);
+      });
     };
-    if (label == call.ignore_index) return fill([](Index, auto) NORMFUSE_LAMBDA { return Pack{}; });
-
-    const Vec rate = rate_of(call), steepness = splat(gain_of(call) * kLog2E);
-    const double factor = double{call.dy[row]} * call.scale, smoothing = call.label_smoothing;
-    const auto spread = [](double value) NORMFUSE_LAMBDA {
-      const Vec lanes = clear_nan_payloads(splat(value));
-      return Pack{lanes, lanes};
-    };
-    const Pack peak = both(call.normalizer[2 * row]);
-    const Pack share = spread(factor / call.normalizer[2 * row + 1]);
-    const auto gradient = [&](Index column, auto extent, Pack wanted) NORMFUSE_LAMBDA {
-      const Gated v = curve_of(S::load(input, column, extent), rate);
-      const Pack dz = fma(odds(v.value - peak, steepness), share, wanted);
-      return capped ? dz * v.slope : dz;
-    };
-    // The label's column comes first, because the others' formula overwrites its logit.
-    const Pack chosen = gradient(label, Tail{1}, spread(-factor * (smoothing / width + 1 - smoothing)));
-    const Pack others = spread(-factor * smoothing / width);
-    fill([&](Index column, auto extent) NORMFUSE_LAMBDA {
-      S::prefetch(input, column + kAhead);
-      return gradient(column, extent, others);
+    const Vec own = clear_nan_payloads(splat(-factor * (s / width + 1 - s)));
+    const Vec others = clear_nan_payloads(splat(-factor * s / width));
+    // The label's column comes first, because the others' formula may overwrite its logit.
+    Pack chosen;
+    gradient(label, kOne, own, [&](Index, Pack dx) NORMFUSE_LAMBDA { chosen = dx; });
+    sweep_bundles<kPacks>(0, width, [&](Index column, auto span) NORMFUSE_LAMBDA {
+      gradient(column, span, others,
+               [&](Index at, Pack dx) NORMFUSE_LAMBDA { S::store(output, at, span.extent, dx); });
     });
-    S::store(dinput, label, Tail{1}, chosen);
+    S::store(dinput, label, kOne.extent, chosen);
   }
+
+  static constexpr Span<1, Tail> kOne{{1}};
 };
 
 }  // namespace normfuse::NORMFUSE_ISA

@@ -119,10 +119,9 @@ def test_a_row_that_is_repeated_in_memory_is_not_overwritten():
     assert not Step(view=lambda t: t[:1].expand(3, 5, 50)).backward()
 
 
-@pytest.mark.parametrize("name", ["_use_count", "_top_hooks"])
-def test_a_torch_without_a_private_name_overwrites_nothing(monkeypatch, name):
-    assert getattr(private, name) is not None
-    monkeypatch.setattr(private, name, None)
+def test_a_torch_without_a_use_count_overwrites_nothing(monkeypatch):
+    assert private._use_count is not None
+    monkeypatch.setattr(private, "_use_count", None)
     assert not Step().backward()
 
 

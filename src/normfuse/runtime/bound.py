@@ -60,7 +60,7 @@ class BoundCall(Call):
         self._launchers: dict[Hashable, Launcher] = {}
         self._backwards: dict[Hashable, Callable[..., Any]] = {}
         launch, self._infer = (
-            self._launcher("forward", unrolling.launched(operation, train))
+            self.launcher("forward", unrolling.launched(operation, train))
             for train in (True, False)
         )
         self.forward = unrolling.forward(self, infer=self._infer, launch=launch)  # type: ignore[method-assign]
@@ -143,7 +143,7 @@ class BoundCall(Call):
         pairs = zip(operation.outputs, incoming, strict=True)
         present = ["d" + name for name, gradient in pairs if gradient is not None]
         present += filter(operation.dtype, operation.saves)
-        launch = self._launcher("backward", [*present, *computed]) if computed else lambda *_: None
+        launch = self.launcher("backward", [*present, *computed]) if computed else lambda *_: None
         return unrolling.gradients(self, needs=needs, present=present, launch=launch)
 
     def with_rows_for_backward(self, tensors: Sequence[Any]) -> list[Tensor | None]:
@@ -156,7 +156,7 @@ class BoundCall(Call):
 
     # ---- Both
 
-    def _launcher(self, direction: str, names: Sequence[str]) -> Launcher:
+    def launcher(self, direction: str, names: Sequence[str]) -> Launcher:
         if (key := tuple(names)) not in self._launchers:
             binder = functools.partial(backends.bind, self.backend, self.device, self.strict)
             self._launchers[key] = self.operation.bind(binder, direction, [*names, "threads"])

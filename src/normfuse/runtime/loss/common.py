@@ -1,6 +1,5 @@
 """What both losses do around the kernels: check the labels, add up the rows, write over logits."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from normfuse import backends
-from normfuse.ops.declaration import Launcher
 from normfuse.ops.loss import CrossEntropy
 from normfuse.runtime.bound import BoundCall
 from normfuse.runtime.private.losses import assert_on_device
@@ -69,10 +66,5 @@ def backward_in_place(
     call: BoundCall, dy: Tensor, logits: Tensor, target: Tensor, normalizer: Tensor
 ) -> None:
     """Replace the logits with their gradient."""
-    _backward(call)(dy.contiguous(), logits, target, normalizer, logits, torch.get_num_threads())
-
-
-@functools.lru_cache(256)
-def _backward(call: BoundCall) -> Launcher:
-    names = ("dy", *call.operation.saves, "dinput", "threads")
-    return backends.bind(call.backend, call.device, call.strict, call.operation, "backward", names)
+    launch = call.launcher("backward", ("dy", *call.operation.saves, "dinput"))
+    launch(dy.contiguous(), logits, target, normalizer, logits, torch.get_num_threads())

@@ -10,7 +10,7 @@ from normfuse.backends import forced
 from normfuse.ops.loss import CrossEntropy
 from normfuse.runtime import bound, route, selection, strides
 from normfuse.runtime.loss import common
-from normfuse.runtime.private import calls
+from normfuse.runtime.private import calls, saving
 from normfuse.runtime.private import losses as private
 from normfuse.runtime.watchers import Watcher, watcher_of
 
@@ -30,7 +30,7 @@ def cross_entropy(
     backend = "reference"
     if watcher == Watcher.NOBODY and is_grad_enabled() and input.requires_grad:
         # Checkpointing is such a hook in both of its passes, so they save the same tensors.
-        if not private.hooks_are_saving():
+        if saving.top_hooks(True) is None:
             backend = selection.choose(input.device, operation.obstacle(compiling=False))
     if backend == "reference":
         losses = route.run(function, CrossEntropy, tuple(options), (input, target))

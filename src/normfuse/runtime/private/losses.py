@@ -12,15 +12,8 @@ from torch import Tensor
 
 # No public call counts the tensors that share a storage.
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
-# Nor does one tell whether `saved_tensors_hooks` is in force.
-_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 # Any public test of a value waits for the device.
 _assert_async = getattr(torch, "_assert_async", None)
-
-
-def hooks_are_saving() -> bool:
-    """Whether a tensor that is saved now may go through a hook."""
-    return _top_hooks is None or _top_hooks(True) is not None
 
 
 def take_saved(ctx: Any) -> list[Any]:
