@@ -21,6 +21,7 @@ from normfuse.tools.bench import (
     host,
     jobs,
     launches,
+    losses,
     options,
     present,
     sharded,
@@ -32,7 +33,18 @@ from normfuse.tools.bench.run import run, workers
 from normfuse.tools.cli.common import among, fail, progress, served_device, show
 
 Names = list[str] | None
-_SUITES = ("norms", "models", "sharded", "adapters", "options", "launches", "host", "peaks")
+_SUITES = (
+    "norms",
+    "models",
+    "loss",
+    "head",
+    "sharded",
+    "adapters",
+    "options",
+    "launches",
+    "host",
+    "peaks",
+)
 # At the least: a cell is first checked against its input, output and their gradients in float64.
 _BYTES_AN_ELEMENT = 32
 
@@ -118,6 +130,12 @@ def bench(
             elif suite == "host":
                 results.machine["threads"] = 1
                 _host(results, quick, warm_allocator, bar)
+            elif suite in ("loss", "head"):
+                with workers(1, target, warm_allocator) as (pool,):
+                    for cell in bar.track(losses.cells(suite, target, quick), description=suite):
+                        bar.refresh()
+                        race = pool.submit(losses.race, cell, target, not quick)
+                        results.races.append(race.result())
             elif suite in ("adapters", "options"):
                 results.machine["allocator"] = "default"
                 results.races += (adapters if suite == "adapters" else options).races(target)
