@@ -69,14 +69,15 @@ def on_training(kind, wrapper, early, folder):
     fuse_at_any_size(model)
     with counting() as calls:
         train(model, slice(dist.get_rank(), None, 2))
-    sums, activations = (len(calls.named(name)) for name in ("add_norm", "activation"))
+    sums = len(calls.named("add_norm"))
+    gelus = sum(each.function == "gelu" for each in calls.named("activation"))
     train(stock, slice(None))
     layers = 3 * 2 * (2 if wrapper == "checkpointed fsdp" else 1)  # steps, layers, recomputation
     if kind == "bert":
-        # The embeddings have one of each, and backward makes each layer's activation again.
-        assert (sums, activations) == (2 * layers + 3, layers + 3 + 3 * 2)
+        # The embeddings have a sum too, and backward makes each layer's activation again.
+        assert (sums, gelus) == (2 * layers + 3, layers + 3 * 2)
     else:
-        assert (sums, activations) == (layers, 0)
+        assert (sums, gelus) == (layers, 0)
     assert sum(entry.applied for entry in report(model)) >= (13 if kind == "bert" else 7)
     assert_close(weights(model), stock.state_dict(), rtol=1e-4, atol=1e-5)
 

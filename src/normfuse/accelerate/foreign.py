@@ -1,5 +1,6 @@
 """The private names of transformers, kernels, peft, accelerate and DeepSpeed, and nothing else."""
 
+import sys
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ BOUND_FORWARDS = ("_old_forward", "forward")
 ACTIVATIONS_MODULE = "transformers.activations"  # whose ACT2FN makes a module for each lookup
 ATTENTION_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 SDPA_MODULE = "transformers.integrations.sdpa_attention"
+LOSS_FUNCTION = "loss_function"  # a property of every transformers model
+_LOSSES_MODULE = "transformers.loss.loss_utils"
 # `kernels` makes a helper a module. By this variable, it passes each call on to the calling
 # layer's own copy, which may have been given a kernel.
 KERNEL_ROUTES = "_ACTIVE_KERNEL_FUNCS"
@@ -37,6 +40,22 @@ def routed_helper(helper: nn.Module, routes: Any) -> Any:
     """The module that a call of the helper ends in."""
     table = routes.get()
     return table[id(helper)][0] if table and id(helper) in table else helper
+
+
+def is_cross_entropy(function: Any) -> bool:
+    """Whether it is transformers' own loss for language models, with no patch."""
+    if getattr(function, "__name__", None) not in ("ForCausalLMLoss", "ForMaskedLMLoss"):
+        return False
+    scope = getattr(function, "__globals__", {})
+    inner = getattr(scope.get("fixed_cross_entropy"), "__globals__", None)
+    return scope.get("__name__") == _LOSSES_MODULE and inner is scope
+
+
+def loss_function_of(model: nn.Module) -> object:
+    """What that property would give, without its warning."""
+    table = getattr(sys.modules.get(_LOSSES_MODULE), "LOSS_MAPPING", {})
+    default = table.get(getattr(model, "loss_type", None), table.get("ForCausalLM"))
+    return getattr(model, "_loss_function", default)
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:

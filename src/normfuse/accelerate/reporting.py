@@ -84,14 +84,14 @@ def report(model: nn.Module) -> Report:
     """
     entries, named = [], dict(walk.checked("report", model).named_modules())
     compiled = {each for m in named.values() if foreign.is_compiled(m) for each in m.modules()}
-    unpads = any("unpad" in marks.mark_of(module) for module in named.values())
-    for name, module, _, findings, weight in walk.examined(
-        "report", model, ["attention", *["unpad"] * unpads]
-    ):
+    # Work that changes results is reported only where it was asked for.
+    unasked = {"unpad", "no_logits"}.difference(*map(marks.mark_of, named.values()))
+    wanted = {*walk.KEYWORDS, "norm"} - unasked
+    for name, module, _, findings, weight in walk.examined("report", model, wanted):
         mark = marks.mark_of(module)
         ran = {each.kind: each for each in marks.summary(mark.findings)}
         for found in findings:
-            if found.kind not in (*walk.KEYWORDS, "norm") or (found.kind == "unpad" and not unpads):
+            if found.kind not in wanted:
                 continue
             if not found.fusable:
                 applied, reason = found.reason == ALREADY, found.reason

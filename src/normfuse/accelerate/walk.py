@@ -38,6 +38,7 @@ swap.HANDLERS["torch_layer"] = blocks.HANDLER  # only stored pickles name it
 KEYWORDS = {"residual": "residuals", "attention": "attention", "mlp": "mlp", "unpad": "unpad"}
 KEYWORDS |= dict.fromkeys(("layer_norm", "rms_norm", "channel_norm", "gated_norm"), "norms")
 KEYWORDS |= {"group_norm": "norms", "adaptive_norm": "norms", "rotary": "attention"}
+KEYWORDS |= {"adapter": "residuals", "loss": "loss", "no_logits": "logits"}
 
 
 class Examined(NamedTuple):
@@ -56,6 +57,8 @@ def accelerate(
     attention: bool = True,
     mlp: bool = True,
     unpad: bool = False,
+    loss: bool = True,
+    logits: bool = True,
 ) -> Model:
     """Speed up the model's norms and the work around them, in place. Returns the model.
 
@@ -65,16 +68,22 @@ def accelerate(
     Args:
         norms: LayerNorms and RMSNorms of any class, with any scale and shift that follow them; and
             GroupNorm, with any SiLU.
-        residuals: Bias, dropout, gate, addition and norm as one kernel.
+        residuals: Bias, dropout, gate, addition and norm as one kernel; and LoRA's scaling and
+            addition inside its last product.
         attention: Rotary embeddings, SDPA where the call allows, and on the CPU, dropout that
             stores no mask.
         mlp: An MLP's activation as one kernel, gated or not. Backward computes its result again.
         unpad: BERT-family encoders skip padding tokens, and return zeros for them.
+        loss: A cross-entropy loss as one kernel, which keeps the logits once.
+        logits: With False, training with labels makes no logits, and returns None for them.
     """
     flags = {"norms": norms, "residuals": residuals, "attention": attention, "mlp": mlp}
-    flags["unpad"] = unpad
+    flags |= {"unpad": unpad, "loss": loss, "logits": loss and not logits}
+    if not (loss or logits):
+        raise ValueError("accelerate: logits=False needs loss=True")
     wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
     wanted |= {marks.PROTECTION} if wanted else set()
+    wanted |= {marks.RECOMPUTE} if norms else set()
     changes: dict[nn.Module, tuple[str, set[str]]] = {}
 
     def add(module: nn.Module, handler: str, *kinds: str) -> None:

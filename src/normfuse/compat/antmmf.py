@@ -42,6 +42,7 @@ def replace_speedup_op(model: nn.Module, strategy: Any = DefaultStrategy) -> nn.
         residuals=norms,
         attention=strategy.replace_mha,
         mlp=strategy.replace_linear_gelu,
+        loss=False,
     )
     if getattr(strategy, "replace_sync_batchnorm", False):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
@@ -50,12 +51,12 @@ def replace_speedup_op(model: nn.Module, strategy: Any = DefaultStrategy) -> nn.
 
 def replace_layer_norm(module: nn.Module, cur_name: str) -> nn.Module:
     """Norms alone. The original used `cur_name` only to log."""
-    return accelerate(module, residuals=False, attention=False, mlp=False)
+    return accelerate(module, residuals=False, attention=False, mlp=False, loss=False)
 
 
 def replace_linear_gelu(module: nn.Module, cur_name: str) -> nn.Module:
     """MLPs alone."""
-    return accelerate(module, norms=False, residuals=False, attention=False)
+    return accelerate(module, norms=False, residuals=False, attention=False, loss=False)
 
 
 @also_called("input", "input_")

@@ -24,7 +24,9 @@ class Recipe(NamedTuple):
     kernel: Kernel
     operands: list[Any]  # with `out` and the seed. One that has a recipe of its own is that recipe
     versions: list[tuple[Tensor, int]]  # of the operands, when the tensor was made
-    result: weakref.ref[Tensor] | None = None
+    result: weakref.ref[Tensor]
+    # By the casts: how many consumers are yet to need that tensor, and it, once it has been made.
+    shared: dict[object, list[Any]]
 
 
 class _Local(threading.local):
@@ -61,7 +63,7 @@ def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any
         else:
             versions.append((operand, operand._version))
     reference = weakref.ref(result, functools.partial(recipes.pop, id(result)))
-    recipes[id(result)] = tuple.__new__(Recipe, (kernel, kept, versions, reference))
+    recipes[id(result)] = tuple.__new__(Recipe, (kernel, kept, versions, reference, {}))
 
 
 def forget(passed: Any = None) -> Any:
@@ -126,7 +128,9 @@ class _Saver:
                 return self._kept(tensor)
         source = casts and (x.shape, x.stride(), x.storage_offset())
         place = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return _viewed, self._packed(self.recipe), source, casts, place
+        shared = self.recipe.shared.setdefault((source or None, *casts), [0, None])
+        shared[0] += 1
+        return _viewed, self._packed(self.recipe), shared, source, casts, place
 
     def _packed(self, recipe: Recipe) -> Packed:
         """Afresh for each consumer, because a checkpoint lets a tensor be unpacked only once."""
@@ -164,9 +168,14 @@ def _remade(kernel: Kernel, operands: list[Any]) -> Any:
     return kernel.again(*tensors, seed if seed is None else seed.contiguous())
 
 
-def _viewed(recipe: Packed, source: Any, casts: list[torch.dtype], place: Any) -> Tensor:
-    tensor = _unpack(recipe)
-    tensor = tensor.as_strided(*source) if casts else tensor
-    for dtype in casts:
-        tensor = tensor.to(dtype, copy=True)
+def _viewed(
+    recipe: Packed, shared: list[Any], source: Any, casts: list[torch.dtype], place: Any
+) -> Any:
+    """The first consumer's backward makes it for the others, as for a query, a key and a value."""
+    if (tensor := shared[1]) is None:
+        tensor = _unpack(recipe)
+        tensor = tensor.as_strided(*source) if casts else tensor
+        for dtype in casts:
+            tensor = tensor.to(dtype, copy=True)
+    shared[:] = shared[0] - 1, tensor if shared[0] > 1 else None
     return tensor.as_strided(*place)

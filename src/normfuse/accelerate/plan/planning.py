@@ -23,6 +23,8 @@ from normfuse.runtime.watchers import PLAIN
 
 CPU = torch.device("cpu")
 TOO_SMALL = "its tensors were too small for a kernel to pay"
+# In place of a lazy value's form: it has its result, or a site has had the last use of it.
+COMPUTED, TAKEN = object(), object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,7 @@ class Pending:
     """
 
     TAKERS: ClassVar[frozenset[str]]  # the sorts of site that are worth waiting for
+    SHARES: ClassVar[bool] = False  # whether the rules that take it in see to any `holder`
 
     facts: Facts
     # If the model uses the result again: the lazy value that is to be given it.
@@ -95,6 +98,7 @@ class Setting(NamedTuple):
     shared: Collection[int] = ()  # those among them that the model uses again
     # Whether someone could then see or change that value, other than by arithmetic.
     leaks: Callable[["Plan"], bool] | None = None
+    reaches: frozenset[str] = frozenset()  # the takers, and theirs for as far as no child is called
 
 
 class Assumed(NamedTuple):
@@ -104,6 +108,11 @@ class Assumed(NamedTuple):
     on_gpu: bool
     hooks: bool  # whether the children's hooks count
     remade: dict[str, str]  # by expression: the kind of work whose recipe its value would have
+
+
+class Bound(NamedTuple):
+    kind: type[Operation]
+    value: Value  # the `Kernel`
 
 
 class Plan(Guard):
@@ -166,6 +175,28 @@ class Plan(Guard):
     def value(self, x: Operand) -> Value:
         """An expression that computes it. No question can be asked about that."""
         return x.compute(self) if isinstance(x, Pending) and not x.holder else self.real(x)
+
+    def computed(self, pending: Pending) -> Value | None:
+        """For work that was taken into other work: its result, if the model has since needed it."""
+        holder = pending.holder
+        if holder is None or self.holds("{}[0] is {}", holder.lazy, holder.form):
+            return None
+        return self.let("{}[1]", holder.lazy)
+
+    def shared(self, pending: Pending) -> Value:
+        """Its result, which the model's other uses of it get too."""
+        if pending.holder is None:
+            return pending.compute(self)
+        return self.computed(pending) or self.give(pending.holder, pending.compute(self))
+
+    def give(self, holder: Holder, result: Value) -> Value:
+        self.step("{}[:] = {}, {}", holder.lazy, COMPUTED, result := self.once(result))
+        self.stop_waiting(holder)
+        return result
+
+    def stop_waiting(self, holder: Holder) -> None:
+        if holder.form.waits:
+            self.step("del {}[{}]", self.waiting, holder.lazy)
 
     def dense(self, x: Operand, parameter: bool = False) -> Dense | None:
         """The facts of a tensor that has elements, and kernels for its dtype and device."""
@@ -243,9 +274,12 @@ class Plan(Guard):
         self.left(kind, TOO_SMALL)
         return False
 
-    def is_worth_saving(self, x: Facts) -> bool:
-        large = self.grad and self._has(x, costs.worth_saving(self.on_gpu(x)))
-        return large and not self.holds("{} in {}", marks.RAW, self.mark)
+    def is_large(self, x: Facts) -> bool:
+        """Whether its memory matters."""
+        return self._has(x, costs.worth_saving(self.on_gpu(x)))
+
+    def is_worth_remaking(self, x: Facts) -> bool:
+        return self.grad and self.is_large(x) and not self.holds("{} in {}", marks.RAW, self.mark)
 
     def _has(self, x: Facts, elements: float) -> bool:
         return not elements or self.holds(
@@ -263,25 +297,37 @@ class Plan(Guard):
             return self.call(overwritten.safe_to_save, x.value)
         return x.value
 
-    def kernel(self, kind: type[Operation], options: Sequence[object], rows: Facts | None) -> Value:
+    def kernel(self, kind: type[Operation], options: Sequence[object], rows: Facts | None) -> Bound:
         """Give `rows` if the guard fixes all of the route's key but their width."""
         if rows is None or (self.mode and self.mode.is_watched):
-            return self.expression("{}", Kernel(kind, tuple(options), routed=True))
-        return self.expression("{}[{}[-1]]", Kernels(kind, tuple(options)), rows.shape)
+            return Bound(kind, self.expression("{}", Kernel(kind, tuple(options), routed=True)))
+        return Bound(kind, self.expression("{}[{}[-1]]", Kernels(kind, tuple(options)), rows.shape))
 
-    def run(self, kernel: Value, *operands: Value | None) -> Value:
-        return self.call(self.expression("{}.run", kernel), *operands, None, None)
+    def run(self, kernel: Bound, *operands: Value | None) -> Value:
+        return self.call(self.expression("{}.run", kernel.value), *operands, None, None)
 
     def remade(
-        self, kernel: Value, x: Facts, *operands: Value | None, drops: bool = False
+        self, kernel: Bound, x: Facts, *operands: Value | None, drops: bool = False
     ) -> Value:
         """The same, and a linear layer that is given the result saves the operands in its place."""
-        if not self.is_worth_saving(x):
+        if not self.is_worth_remaking(x):
             return self.run(kernel, *operands)
         seed = self.call(dropout.draw_seed, x.device) if drops else None
-        result = self.call(recompute.made, kernel, seed, *operands)
+        return self._has_recipe(self.call(recompute.made, kernel.value, seed, *operands), kernel)
+
+    def remember(self, result: Value, kernel: Bound, *operands: Value | None) -> Value:
+        """For the result of another kernel, which this one would give again."""
+        self.step(
+            "{}",
+            self.call(
+                recompute.remember, result := self.once(result), kernel.value, None, *operands
+            ),
+        )
+        return self._has_recipe(result, kernel)
+
+    def _has_recipe(self, result: Value, kernel: Bound) -> Value:
         if self.assumed:
-            self.assumed.remade[result.text] = "mlp"
+            self.assumed.remade[result.text] = _kind_of(kernel.kind)
         return result
 
     # ---- For `report` and `verify`

@@ -22,7 +22,17 @@ from torch import Tensor, nn
 from normfuse.accelerate.marks import Mark
 from normfuse.accelerate.plan import devices
 from normfuse.accelerate.plan.guards import Value
-from normfuse.accelerate.plan.planning import Holder, Mode, Needed, Operand, Pending, Plan, Setting
+from normfuse.accelerate.plan.planning import (
+    COMPUTED,
+    TAKEN,
+    Holder,
+    Mode,
+    Needed,
+    Operand,
+    Pending,
+    Plan,
+    Setting,
+)
 from normfuse.runtime.private.calls import version
 from normfuse.runtime.private.modules import is_hooked
 
@@ -41,15 +51,25 @@ class Lazy(list[Any]):
     __slots__ = ()
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
+    # ---- All that a forward may ask of it
+
     @property
-    def ndim(self) -> int:
-        """The one thing that a forward may ask of it."""
-        ndim: int = self[1].ndim if self[0] is COMPUTED else self[0].pending.facts.ndim
-        return ndim
+    def shape(self) -> torch.Size:
+        shape: torch.Size = self[1].shape if self[0] is COMPUTED else self[self[0].shape_place]
+        return shape
 
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = (self[1] if self[0] is COMPUTED else self[0].pending.facts).device
+        return device
 
-# In place of the form: a lazy value that has its result, and one that a site has had the last use of.
-COMPUTED, TAKEN = object(), object()
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    ndim = property(dim)
 
 
 class Form:
@@ -58,6 +78,9 @@ class Form:
     def __init__(self, pending: Pending, mode: Mode | None, waits: bool) -> None:
         self.pending, self.mode, self.waits = pending, mode, waits
         self.variables = list({each.text: each for each in _values_in(pending)}.values())
+        self.shape_place = 1 + [each.text for each in self.variables].index(
+            pending.facts.shape.text
+        )
 
     @functools.cached_property
     def site(self) -> "Site":
@@ -113,18 +136,21 @@ class Site:
         met = [self._met(plan, index, each) for index, each in enumerate(arguments)]
         operands, key = [operand for operand, _ in met], object.__hash__(self)
         try:
+            for each in operands:
+                if isinstance(each, Pending) and each.holder and not each.SHARES:
+                    raise Needed(each)
             result = delivered(plan, self._decide(plan, *operands))
         except Needed as needed:
             plan.steps, key = [], key + 1
             plan.findings = [each for each in plan.findings if not each.is_fused]
             place = next(index for index, each in enumerate(operands) if each is needed.pending)
-            met, arguments[place] = [met[place]], forced(plan, needed.pending)
+            met, arguments[place] = [met[place]], plan.shared(needed.pending)
             again = plan.expression("{}.run", self)
             result = plan.call(again, plan.mark, plan.module, plan.waiting, *arguments)
         for operand, holder in met:
             if holder and isinstance(operand, Pending) and not operand.holder:
                 plan.step("{}[:] = {}", holder.lazy, (TAKEN,))
-                _stop_waiting(plan, holder)
+                plan.stop_waiting(holder)
         plan.step("{}.ran[{}] = {}", plan.mark, key, tuple(plan.findings))
         return result
 
@@ -182,18 +208,6 @@ def delivered(plan: Plan, result: Operand) -> Value:
     return lazy
 
 
-def forced(plan: Plan, pending: Pending) -> Value:
-    result = pending.compute(plan)
-    return given(plan, pending.holder, result) if pending.holder else result
-
-
-def given(plan: Plan, holder: Holder, result: Value) -> Value:
-    """The result, which the lazy value keeps for the model's other uses of it."""
-    plan.step("{}[:] = {}, {}", holder.lazy, COMPUTED, result := plan.once(result))
-    _stop_waiting(plan, holder)
-    return result
-
-
 def announcing(plan: Plan, child: Value | None, input: Value | None) -> list[object]:
     """What goes before a function and its arguments, for a call of `announced`."""
     return [
@@ -202,11 +216,6 @@ def announcing(plan: Plan, child: Value | None, input: Value | None) -> list[obj
         child,
         input,
     ]
-
-
-def _stop_waiting(plan: Plan, holder: Holder) -> None:
-    if holder.form.waits:
-        plan.step("del {}[{}]", plan.waiting, holder.lazy)
 
 
 # ---- Lazy values, at run time

@@ -93,8 +93,14 @@ def asks_for_classes(function: FunctionType) -> bool:
 
 def names_its_base_by_its_class(function: FunctionType) -> bool:
     """Whether it has `super(type(self), self)`, which in a subclass would name the class itself."""
-    loads = [step.argval for step in _instructions(function.__code__) if step.opname.startswith("LOAD")]
-    return any(name == "super" and (loads[n + 1 : n + 2] == ["type"] or loads[n + 2 : n + 3] == ["__class__"]) for n, name in enumerate(loads))
+    loads = [
+        step.argval for step in _instructions(function.__code__) if step.opname.startswith("LOAD")
+    ]
+    return any(
+        name == "super"
+        and (loads[n + 1 : n + 2] == ["type"] or loads[n + 2 : n + 3] == ["__class__"])
+        for n, name in enumerate(loads)
+    )
 
 
 def adds(function: FunctionType) -> bool:

@@ -56,7 +56,7 @@ class Norm(NamedTuple):
 
     @property
     def work(self) -> Work:
-        return Work(self.formula.operators, 0.07 * self.formula.operators)
+        return Work(self.formula.operators, 0.07 * self.formula.operators, saves=True)
 
     def note(self, plan: Plan) -> None:
         plan.note_on(self.mark, Finding(KINDS[self.formula.center], True))

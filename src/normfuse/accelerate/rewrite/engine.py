@@ -17,12 +17,13 @@ from normfuse.accelerate.recognize import children
 from normfuse.accelerate.rewrite import flow, settings, source
 from normfuse.accelerate.rewrite.links import Links, Match, Path
 from normfuse.accelerate.rewrite.source import NotRewritable
+from normfuse.runtime.private import modes
 
 # Takes a node and the function that it is in.
 Matcher = Callable[[ast.expr, "Body"], Match | None]
 NOBODY = frozenset[str]()
 
-_MARK, _WAITING = "_normfuse_mark", "_normfuse_waiting"
+_MARK, _WAITING, _CHILDREN = "_normfuse_mark", "_normfuse_waiting", "_normfuse_children"
 # With these a function could see the variables that rewriting adds.
 _INTROSPECTION = {"locals", "vars", "dir", "eval", "exec"}
 _FRAME_ACCESS = {"_getframe", "currentframe", "f_locals"}
@@ -71,6 +72,7 @@ class Body:
         self.dropped: dict[ast.AST, Match] = {}
         while True:
             self.links = Links(self.matches, self.flow, self.self)
+            self._reached: dict[ast.AST, frozenset[str]] = {}
             if not (idle := [node for node in self.matches if not self._is_needed(node)]):
                 break
             self.dropped |= {node: self.matches.pop(node) for node in idle}
@@ -78,9 +80,15 @@ class Body:
     def _is_needed(self, node: ast.AST) -> bool:
         match, gives = self.matches[node], bool(self.takers(node))
         takes = any(each in self.links.givers for each in match.operands)
-        return {"any": gives or takes, "both": gives and takes, "taker": gives}.get(
-            match.needs, True
-        )
+        links = {"any": gives or takes, "both": gives and takes, "taker": gives, "": True}
+        return links[match.needs] if match.needs in links else match.needs in self.reaches(node)
+
+    def reaches(self, node: ast.AST) -> frozenset[str]:
+        """Its takers, and theirs for as far as no child is called."""
+        if node not in self._reached:
+            onward = [n for n in self.links.takers.get(node, ()) if not self.matches[n].effect]
+            self._reached[node] = self.takers(node).union(*map(self.reaches, onward))
+        return self._reached[node]
 
     def takers(self, node: ast.AST) -> frozenset[str]:
         outside = self._returned.get(node, NOBODY) if self.matches[node].gives else NOBODY  # type: ignore[call-overload]
@@ -94,7 +102,8 @@ class Body:
         shared = [n for n, each in places if each in self.links.shared]
         paths = self.links.leaks.get(node)
         leaks = functools.partial(self._may_leak, paths) if paths else None
-        return Setting(self.takers(node), node in self.links.waits, operands, shared, leaks)
+        waits = node in self.links.waits
+        return Setting(self.takers(node), waits, operands, shared, leaks, self.reaches(node))
 
     def _may_leak(self, paths: Sequence[Path], plan: Plan) -> bool:
         stores = any(
@@ -120,13 +129,19 @@ class Body:
 class _Editor(ast.NodeTransformer):
     def __init__(self, body: Body) -> None:
         self.body, self.constants = body, dict[str, object]()
+        self._children: set[str] = set()  # the names that are read from `_modules`
         self._site = f"{_MARK}, {body.self}, {_WAITING}"
 
     def edited(self) -> FunctionType:
         tree, state = self.visit(self.body.tree), f"{self.body.self}.__dict__"
-        mark = f"{state}[{marks.MARK!r}] if {marks.MARK!r} in {state} else {self._name(marks.UNMARKED)}"
-        start = f"{_MARK}, {_WAITING} = {mark}, {'{}' if self.body.links.waits else '()'}"
-        tree.body.insert(0, _parsed(start, tree))
+        key, unmarked = repr(marks.MARK), self._name(marks.UNMARKED)
+        lines = [f"{_MARK} = {state}[{key}] if {key} in {state} else {unmarked}"]
+        lines.append(f"{_WAITING} = {'{}' if self.body.links.waits else '()'}")
+        if self._children:
+            lines.append(
+                f"{_CHILDREN} = {modes.CHILDREN.format(state)} if {self._is_usual()} else ()"
+            )
+        tree.body[:0] = [_parsed(line, tree) for line in lines]
         return source.compiled(self.body.function, self.body.definition, self.constants)
 
     def visit(self, node: ast.AST) -> Any:
@@ -143,10 +158,33 @@ class _Editor(ast.NodeTransformer):
         call.args += [
             self.generic_visit(a) if a is node else self.visit(a) for a in match.arguments
         ]
+        if match.sort == "call":
+            call.args[3] = self._child(call.args[3])
         if match.is_callee and isinstance(node, ast.Call):
             arguments, keywords = ([*map(self.visit, each)] for each in (node.args, node.keywords))
             call = ast.copy_location(ast.Call(call, arguments, keywords), node)
         return call
+
+    def _child(self, node: ast.expr) -> Any:
+        """`self.name`, which for a child first spends a microsecond on failing."""
+        match node:
+            case ast.Attribute(ast.Name(id=self.body.self), name) if not name.startswith("__"):
+                self._children.add(name)
+                found = f"{name!r} in {_CHILDREN} and {name!r} not in {self.body.self}.__dict__"
+                return _parsed(
+                    f"{_CHILDREN}[{name!r}] if {found} else {ast.unparse(node)}", node
+                ).value
+        return node
+
+    def _is_usual(self) -> str:
+        """An expression for whether the module's classes leave those names to `nn.Module`."""
+        owner, hidden = self.body.owner, {*self._children, "__getattr__", "__getattribute__"}
+        classes = [each for each in owner.__mro__ if each not in nn.Module.__mro__]
+        tests = [
+            f"{self._name(type)}({self.body.self}).__dict__.get({marks.ORIGINAL!r}) is {self._name(owner)}"
+        ]
+        tests += [f"{self._name(vars(c).keys())}.isdisjoint({self._name(hidden)})" for c in classes]
+        return " and ".join(tests)
 
     def _resolving(self, name: str, at: ast.stmt) -> Any:
         """Gives a variable its real value. Another path may have left it unbound."""

@@ -8,13 +8,14 @@ the variable is given its real value.
 import ast
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normfuse.accelerate.rewrite import flow
 
 # The conditions of the `if` statements around a line, each with the branch that leads to it.
 Path = tuple[tuple[ast.expr, bool], ...]
+_TOLD = ("shape", "size", "ndim", "dim", "device")
 
 
 class Effect(enum.IntEnum):
@@ -32,11 +33,13 @@ class Match(NamedTuple):
     operands: Sequence[ast.expr] = ()  # those that may be lazy
     effect: Effect = Effect.NONE
     gives: bool = True  # whether its result may be lazy
-    shares: bool = False  # whether that can go to a site and still be used again
-    # The links without which it is dropped: "any", "both", or "taker".
+    shares: Collection[str] = ()  # the sorts of site that it can go to and still be used again
+    # The links without which it is dropped: "any", "both", "taker", or a chain to a "loss".
     needs: str = ""
     # Whether it replaces only the callee of a call, and gives the function to call in its place.
     is_callee: bool = False
+    # Given a later use of its operand and that use's statement, whether it leaves the fusion valid.
+    allows: Callable[[ast.AST, ast.Name, ast.AST], bool] | None = None
 
 
 class _Held(NamedTuple):
@@ -108,18 +111,21 @@ class Links:
     def _pass(self, statement: ast.stmt, giver: ast.AST, held: _Held) -> tuple[_Held | None, bool]:
         """What is held after a statement or an `if`'s test, and whether it had to be computed."""
         shares = self._matches[giver].shares
-        if shares and (copy := _copy_of(statement, held.names)):
+        if "call" in shares and (copy := _copy_of(statement, held.names)):
             if copy not in self._flow.shared[statement]:
                 return held._replace(names=held.names | {copy}), False
         head = statement.test if isinstance(statement, ast.If) else statement
-        nodes, uses = list(flow.in_order(head)), _uses(head, held.names)
+        nodes = list(flow.in_order(head))
+        uses = self._uses(nodes, held.names)
         takers = [taker for use in uses if (taker := self._taker(statement, use))]
         if uses and len(takers) == len(uses):
             first, use = min(zip(takers, uses, strict=True), key=lambda pair: nodes.index(pair[0]))
             earlier = max(held.passed, self._effect(nodes[: nodes.index(first)]))
             last = all(self._flow.is_last_use(name, statement) for name in held.names)
             last = last and len(uses) == 1 and not held.is_shared
-            if earlier < Effect.UNKNOWN and (last or shares):
+            if earlier < Effect.UNKNOWN and (
+                last or self._matches[first].sort in shares or held.is_shared
+            ):
                 for taker, each in zip(takers, uses, strict=True):
                     self._link(giver, taker, each, earlier)
                 if last:
@@ -127,7 +133,7 @@ class Links:
                 self.shared.update(uses)
                 for taker in takers:
                     self.leaks[taker] += (
-                        self._leaks(statement, held.names, use) if taker is first else [()]
+                        self._leaks(statement, held.names, first, use) if taker is first else [()]
                     )
                 names = held.names - flow.rebound(statement)
                 goes_on = names and not isinstance(statement, ast.Return)
@@ -155,9 +161,47 @@ class Links:
 
         return max(map(own, nodes), default=Effect.NONE)
 
-    def _leaks(self, start: ast.stmt, names: frozenset[str], allowed: ast.AST) -> list[Path]:
-        """A fused sum's gradient lacks the norm's share, so nobody may hook, store or change it."""
-        found: list[Path] = []
+    def _uses(self, nodes: Sequence[ast.AST], names: frozenset[str]) -> list[ast.AST]:
+        """The reads of the variables, in inner scopes too.
+
+        Until a site has taken it, a lazy result can tell its shape and its device itself.
+        """
+        found: list[ast.AST] = []
+        for node in nodes:
+            if isinstance(node, (ast.Name, *flow.SCOPES)):
+                reads = (n for n in ast.walk(node) if isinstance(n, ast.Name) and n.id in names)
+                found += [each for each in reads if not isinstance(each.ctx, ast.Store)]
+            elif (
+                isinstance(node, ast.Attribute)
+                and node.attr in _TOLD
+                and found[-1:] == [node.value]
+            ):
+                taken = (self._matches.get(n) for n in nodes[: nodes.index(node)])
+                if not any(match and not {*found}.isdisjoint(match.operands) for match in taken):
+                    found.pop()
+        return found
+
+    def _leaks(
+        self, start: ast.stmt, names: frozenset[str], taker: ast.AST, use: ast.AST
+    ) -> list[Path]:
+        """The ways to a use of a shared value that its taker does not allow."""
+        found, allows = list[Path](), self._matches[taker].allows or _is_arithmetic
+        own = {n.value for n in ast.walk(taker) if isinstance(n, ast.Attribute) and n.attr in _TOLD}
+
+        def is_allowed(head: ast.AST, names: frozenset[str]) -> bool:
+            for node in ast.walk(head):
+                if names and isinstance(node, (ast.Break, ast.Continue)):  # which hide later uses
+                    return False
+                for child in ast.iter_child_nodes(node):
+                    if (
+                        isinstance(child, ast.Name)
+                        and child.id in names
+                        and child not in {use, *own}
+                    ):
+                        is_read = isinstance(child.ctx, ast.Load) or isinstance(node, ast.AugAssign)
+                        if is_read and not allows(node, child, head):
+                            return False
+            return True
 
         def through(statements: Sequence[ast.stmt], names: frozenset[str], path: Path) -> Any:
             for statement in statements:
@@ -165,7 +209,7 @@ class Links:
                 head = statement.test if isinstance(statement, ast.If) else statement
                 if copy := _copy_of(statement, names):
                     names |= {copy}
-                elif not _is_arithmetic(head, names, allowed):
+                elif not is_allowed(head, names):
                     found.append(path)
                 elif isinstance(statement, (ast.Return, ast.Raise)):
                     return frozenset()
@@ -196,25 +240,18 @@ def _copy_of(statement: ast.stmt, names: frozenset[str]) -> str | None:
     return flow.assigned(statement) if isinstance(source, ast.Name) and source.id in names else None
 
 
-def _uses(head: ast.AST, names: frozenset[str]) -> list[ast.AST]:
-    """The reads of the variables, in inner scopes too. A lazy result has an `ndim` itself."""
-    nodes = list(ast.walk(head))
-    ranks = {n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "ndim"}
-    loads = (n for n in nodes if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store))
-    return [node for node in loads if node.id in names and node not in ranks]
+def _is_arithmetic(user: ast.AST, use: ast.Name, statement: ast.AST) -> bool:
+    """A fused sum's gradient lacks the norm's share, so nobody may hook, store or change it."""
+    if isinstance(user, ast.AugAssign):
+        return use is not user.target
+    return isinstance(user, ast.BinOp) or getattr(user, "attr", None) in flow.METADATA
 
 
-def _is_arithmetic(head: ast.AST, names: frozenset[str], allowed: ast.AST) -> bool:
-    """Whether the variables are only read, by operators, and no jump hides a later use."""
-    for node in ast.walk(head):
-        if names and isinstance(node, (ast.Break, ast.Continue)):
-            return False
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.Name) and child.id in names and child is not allowed:
-                if isinstance(node, ast.AugAssign):
-                    if child is node.target:
-                        return False
-                elif isinstance(child.ctx, ast.Load) and not isinstance(node, ast.BinOp):
-                    if getattr(node, "attr", None) not in flow.METADATA:
-                        return False
-    return True
+def is_returned(user: ast.AST, use: ast.Name, statement: ast.AST) -> bool:
+    """Whether the value is only put among a function's results."""
+    if isinstance(user, ast.keyword) and isinstance(statement, ast.Return):
+        return user in getattr(statement.value, "keywords", ())
+    if isinstance(user, ast.Tuple) and isinstance(statement, ast.Assign):  # (logits,) + others
+        return isinstance(statement.value, ast.BinOp) and user is statement.value.left
+    is_part = isinstance(user, (ast.Tuple, ast.Dict)) and user is getattr(statement, "value", None)
+    return isinstance(statement, ast.Return) and (is_part or user is statement)

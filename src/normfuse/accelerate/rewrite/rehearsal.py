@@ -133,7 +133,7 @@ class Rehearsal:
             if match:
                 self.sorts.add(match.sort)
                 results[node] = list(site(node, match))
-            elif isinstance(node, ast.Call):
+            if isinstance(node, ast.Call) and (match is None or match.sort == "loss"):
                 children = _values(node.func, self._module, body)[:1]
                 results[node] = [self._child(each, feeds(node)) or _ANY for each in children]
             elif isinstance(node, (ast.Assign, ast.Return)) and node.value:
@@ -242,5 +242,7 @@ def _bound(name: str, module: nn.Module, body: Body) -> Iterator[Any]:
 
 
 def _items(container: object) -> Iterator[Any]:
+    if type(container) is dict:
+        yield from container.values()
     for child in container.children() if isinstance(container, _CONTAINERS) else ():
         yield from _items(child) if isinstance(child, nn.ModuleList) else [child]

@@ -3,6 +3,7 @@
 from normfuse.accelerate.rewrite.engine import REWRITER
 from normfuse.accelerate.rules import (
     activation,
+    adapter,
     adaptive,
     add_norm,
     branch,
@@ -10,8 +11,10 @@ from normfuse.accelerate.rules import (
     delegates,
     gated_mlp,
     group_silu,
+    head,
     hooked,
     in_place,
+    loss,
     norm,
     registry,
     rotary,
@@ -20,10 +23,12 @@ from normfuse.accelerate.rules import (
 from normfuse.accelerate.rules.expressions import ON_CALL, ON_PRODUCT, ON_SUM, match
 
 ON_CALL += [adaptive.on_call, add_norm.on_call, norm.on_call, group_silu.on_call]
+ON_CALL += [head.on_call, adapter.on_call]
 ON_CALL += [branch.on_call, activation.on_call, branch_scale.on_call, hooked.on_call]
+ON_PRODUCT += [head.on_product, adapter.on_product]
 ON_PRODUCT += [adaptive.on_product, gated_mlp.on_product, branch_scale.on_product]
-ON_SUM += [adaptive.on_sum, sums.on_sum]
+ON_SUM += [adapter.on_sum, adaptive.on_sum, sums.on_sum]
 
 REWRITER.matchers += [in_place.match, registry.match, delegates.match, adaptive.match, match]
-REWRITER.matchers += [norm.match, gated_mlp.match, rotary.match]
+REWRITER.matchers += [norm.match, gated_mlp.match, rotary.match, loss.match, head.match]
 REWRITER.wrapper_matchers += [delegates.match_handover]

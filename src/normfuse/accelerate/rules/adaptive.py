@@ -55,15 +55,8 @@ class _NormedSum(Pending):
     callee: Callee
     norm: Norm
 
-    def computed_sum(self, plan: Plan) -> Value | None:
-        """The sum, if the model has needed it in the meantime."""
-        holder = self.total.holder
-        if holder is None or plan.holds("{}[0] is {}", holder.lazy, holder.form):
-            return None
-        return plan.let("{}[1]", holder.lazy)
-
     def compute(self, plan: Plan) -> Value:
-        if h := self.computed_sum(plan):
+        if h := plan.computed(self.total):
             return self.callee.called(plan, h)
         return add_norm.normalized(plan, self.total, self.norm)
 
@@ -84,24 +77,29 @@ class _Modulated(Pending):
         plan.fused(KIND)
         source, formula = self.source, self.source.norm.formula
         dtype = torch.promote_types(self.facts.dtype, (shift or self.facts).dtype)
-        first, modulations = (
-            (formula.center, formula.eps, self.sigmoid),
-            [plan.saved(self.scale), shift.value if shift else None],
+        first = formula.center, formula.eps, self.sigmoid
+        modulations = plan.once(plan.saved(self.scale)), shift.value if shift else None
+        alone = plan.kernel(AdaptiveNorm, (*first, 0.0, False, dtype), None)
+        # No kernel saves the shift, so a recipe must not hold one that is as large as the result.
+        remakes = plan.is_worth_remaking(self.facts) and not (
+            shift and plan.holds("{} == {}", shift.shape, self.facts.shape, assumed=False)
         )
-        if isinstance(source, _NormedSum) and not (x := source.computed_sum(plan)):
-            total = source.total
-            options = *first, 1.0, total.branch.dropout_p, bool(total.holder), None, dtype
-            operands = [
-                *total.operands(plan, source.norm),
-                total.scale,
-            ]
-            kernel = plan.kernel(AddAdaptiveNorm, options, None)
-            return total.shared(plan, plan.run(kernel, *operands, *modulations))
-        source.norm.note(plan)
-        x = plan.saved(source.input) if isinstance(source, Normed) else x
-        return plan.run(
-            plan.kernel(AdaptiveNorm, (*first, 0.0, False, dtype), None), x, *modulations
-        )
+        x = plan.saved(source.input) if isinstance(source, Normed) else plan.computed(source.total)
+        if isinstance(source, Normed) or x:
+            source.norm.note(plan)
+            return (
+                plan.remade(alone, self.facts, x, *modulations)
+                if remakes
+                else plan.run(alone, x, *modulations)
+            )
+        total, returns_sum = source.total, remakes or bool(source.total.holder)
+        options = *first, 1.0, total.branch.dropout_p, returns_sum, None, dtype
+        kernel = plan.kernel(AddAdaptiveNorm, options, None)
+        results = plan.run(kernel, *total.operands(plan, source.norm), total.scale, *modulations)
+        if not returns_sum:
+            return results
+        y, h = total.split(plan, results)
+        return plan.remember(y, alone, h, *modulations) if remakes else y
 
 
 def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:

@@ -12,6 +12,7 @@ from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.norms import Norm
 from normfuse.accelerate.rules import branch
 from normfuse.accelerate.rules.branch import Branch
+from normfuse.accelerate.rules.norm import kernel as plain_kernel
 from normfuse.accelerate.rules.sums import KIND, Sum
 from normfuse.ops.add import AddNorm
 from normfuse.ops.scaled_add import ScaledAddNorm
@@ -29,8 +30,11 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
 
 def normalized(plan: Plan, total: Sum, norm: Norm) -> Value:
     formula, operands = norm.formula, total.operands(plan, norm)
+    # y can be made again from the sum, which the kernel then saves in place of a tensor of its own.
+    remakes = not formula.save_output and plan.is_worth_remaking(total.facts)
+    returns_sum = remakes or bool(total.holder)
     options = (
-        formula.center, formula.eps, 1.0, total.branch.dropout_p, bool(total.holder), None,
+        formula.center, formula.eps, 1.0, total.branch.dropout_p, returns_sum, None,
         *norm.options, formula.out_dtype, formula.save_output,
     )  # fmt: skip
     if total.scaled:
@@ -39,4 +43,12 @@ def normalized(plan: Plan, total: Sum, norm: Norm) -> Value:
     else:
         alike = plan.alike(total.residual, total.facts)
         kernel = plan.kernel(AddNorm, options, total.facts if alike else None)
-    return total.shared(plan, plan.run(kernel, *operands, norm.weight, norm.bias))
+    results = plan.run(kernel, *operands, norm.weight, norm.bias)
+    if not returns_sum:
+        return results
+    y, h = total.split(plan, results)
+    return (
+        plan.remember(y, plain_kernel(plan, norm, total.facts), h, norm.weight, norm.bias)
+        if remakes
+        else y
+    )

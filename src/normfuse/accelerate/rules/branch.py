@@ -19,6 +19,7 @@ from normfuse.ops.activation import Activation
 from normfuse.runtime import recompute
 from normfuse.runtime.watchers import PLAIN
 
+ADAPTER = "adapter"
 DROPOUT = Work(2, 3.0)  # torch's CPU draws its mask on one thread
 
 
@@ -95,7 +96,7 @@ class Branch(Pending):
         if function == "silu" or (function == "relu" and not p):
             name = {"silu": "SiLU", "relu": "ReLU"}[function]
             plan.left(kind, f"it has {name}, with no gate that a kernel takes", for_good=True)
-        elif on_gpu and not is_gelu:
+        elif on_gpu and not is_gelu and not (self.kind == ADAPTER and plan.is_large(self.facts)):
             plan.left(kind, "on a GPU, ReLU and dropout are left to torch")
         elif not self.is_contiguous(plan):  # as the kernel's result would be
             plan.left(kind, "its activation's input is not contiguous")
@@ -145,6 +146,9 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
         return plan.real(x) if isinstance(x, Pending) and x.holder else x
     if callee.role == "linear":
         return _linear(plan, callee, plan.real(x))
+    if callee.plays("dropout") and not (plan.assumed or callee.in_place) and plan.wants(ADAPTER):
+        # The adapter's first product saves a recipe in place of the dropped copy.
+        return (alone := of(plan, x)) and replace(alone, kind=ADAPTER, is_saved=True).then(callee)
     if not callee.plays("dropout") or not (plan.wants("mlp") or plan.wants("residual")):
         return None
     branch = x if isinstance(x, Branch) and not x.dropout_p else of(plan, x)
@@ -155,41 +159,48 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
 
 
 def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
-    linear = _parameters(plan, callee) if callee.is_plain else None
-    # A frozen weight needs no input for backward.
-    kind = plan.recipe(x)
-    if consumes := bool(kind) and (
-        not linear or bool(plan.assumed) or plan.holds("{}.requires_grad", linear.weight)
-    ):
-        plan.fused(kind)
+    linear = _parameters(plan, callee, x)
     if linear and linear.bias and plan.goes_to(*Branch.TAKERS):
-        if (plan.wants("mlp") or plan.wants("residual")) and (input := plan.dense(x)):
-            if facts := _result(plan, input, linear.weight, linear.bias):
-                return Branch(facts, input, linear._replace(consumes=consumes))
-            linear = None
+        if (plan.wants("mlp") or plan.wants("residual")) and plan.dense(x):
+            # One that does not accept x is called, and raises on its own line.
+            return waiting_linear(plan, callee, x)
     if linear and callee.child and not callee.child.is_tracked:
-        return linear._replace(consumes=consumes).of(plan, x, linear.bias)
+        return linear.of(plan, x, linear.bias)
+    consumes = linear.consumes if linear else _consumes(plan, x, None)
     return callee.called(plan, x, [recompute.consume]) if consumes else None
 
 
-def _parameters(plan: Plan, callee: Callee) -> Linear | None:
+def _consumes(plan: Plan, x: Value, weight: Value | None) -> bool:
+    """Whether the layer would save x, which has a recipe. A frozen one saves no input."""
+    kind = plan.recipe(x)
+    if not kind or (weight and not plan.assumed and not plan.holds("{}.requires_grad", weight)):
+        return False
+    plan.fused(kind)
+    return True
+
+
+def waiting_linear(plan: Plan, callee: Callee, x: Value) -> Branch | None:
+    """If it is a plain linear layer that is sure to accept x."""
+    if not ((linear := _parameters(plan, callee, x)) and (input := plan.dense(x))):
+        return None
+    autocast, bias = plan.autocast(input), linear.bias
+    for each in (plan.dense(value, parameter=True) for value in (linear.weight, bias) if value):
+        if not each or each.device != input.device or not (autocast or each.dtype == input.dtype):
+            return None
+    weight = plan.let("{}.shape", linear.weight)
+    if not plan.holds("{}[1:] == {}[-1:]", weight, input.shape):
+        return None
+    if bias and not plan.holds("{}.shape == {}[:1]", bias, weight):
+        return None
+    shape = plan.let("{}[:-1] + {}[:1]", input.shape, weight)
+    return Branch(Facts(shape, autocast or input.dtype, input.ndim, input.device), input, linear)
+
+
+def _parameters(plan: Plan, callee: Callee, x: Value) -> Linear | None:
     """Of a plain `nn.Linear`, if they are ordinary tensors."""
-    if callee.child is None:
+    if callee.child is None or not callee.is_plain:
         return None
     weight = children.attribute(plan, callee.child, "weight")
     bias = children.optional(plan, callee.child, "bias")
     plain = all(plan.holds("type({}) in {}", each, PLAIN) for each in (weight, bias) if each)
-    return Linear(weight, bias, False) if plain else None
-
-
-def _result(plan: Plan, x: Dense, weight: Value, bias: Value) -> Facts | None:
-    """If the layer is sure to accept x. If not, it is called, and raises on its own line."""
-    w, b = (plan.dense(each, parameter=True) for each in (weight, bias))
-    if not (w and b and x.device == w.device == b.device):
-        return None
-    autocast = plan.autocast(x)
-    if not (autocast or x.dtype == w.dtype == b.dtype):
-        return None
-    if not plan.holds("{} == {} + {}[-1:] and {}.ndim == 1", w.shape, b.shape, x.shape, bias):
-        return None
-    return Facts(plan.let("{}[:-1] + {}", x.shape, b.shape), autocast or x.dtype, x.ndim, x.device)
+    return Linear(weight, bias, _consumes(plan, x, weight)) if plain else None

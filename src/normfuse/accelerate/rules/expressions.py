@@ -17,6 +17,9 @@ from normfuse.accelerate.rewrite.links import Effect, Match
 
 Binary = Callable[[Plan, Operand, Operand], Operand | None]
 
+TO_A_LOSS = frozenset(["logits", "loss"])
+_EVERY = ("call", "sum", "product")
+
 ON_CALL: list[Callable[[Plan, Callee, Operand], Operand | None]] = []
 ON_PRODUCT: list[Binary] = []
 ON_SUM: list[Binary] = []
@@ -63,12 +66,22 @@ def written_out(node: ast.Call) -> tuple[list[ast.expr], list[str]] | None:
 def match(node: ast.expr, body: Body) -> Match | None:
     match node:
         case ast.BinOp(left, ast.Mult(), right) if flow.may_be_tensors(left, right):
-            return Match("product", _product, [left, right], [left, right], needs="any")
+            return Match(
+                "product", _product, [left, right], [left, right], shares=TO_A_LOSS, needs="any"
+            )
         case ast.BinOp(left, ast.Add(), right) if flow.may_be_tensors(left, right):
-            return Match("sum", _sum, [left, right], [left, right], shares=True, needs="any")
+            return Match("sum", _sum, [left, right], [left, right], shares=_EVERY, needs="any")
         case ast.Call(function, [first, *_]) if written := written_out(node):
             arguments, keywords = written
             if is_known(function) or (len(arguments) == 1 and may_be_child(function, body)):
                 decide = functools.partial(call, keywords)
-                return Match("call", decide, [function, *arguments], [first], Effect.ANNOUNCED)
+                return Match(
+                    "call",
+                    decide,
+                    [function, *arguments],
+                    [first],
+                    Effect.ANNOUNCED,
+                    True,
+                    TO_A_LOSS,
+                )
     return None

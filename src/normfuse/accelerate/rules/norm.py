@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from normfuse.accelerate.marks import Finding
 from normfuse.accelerate.plan.guards import Value
-from normfuse.accelerate.plan.planning import TOO_SMALL, Dense, Facts, Operand, Pending, Plan
+from normfuse.accelerate.plan.planning import TOO_SMALL, Bound, Dense, Facts, Operand, Pending, Plan
 from normfuse.accelerate.recognize import norms
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.norms import Norm
@@ -62,10 +62,10 @@ def alone(plan: Plan, norm: Norm, x: Dense) -> Value | None:
     operands = plan.saved(x), norm.weight, norm.bias
     if not in_order or formula.rounding not in ("once", "normalized"):
         return plan.call(formula.over_rows if in_order else formula.in_order_of, *operands)
-    return plan.run(kernel(plan, norm, x), *operands)
+    return plan.remade(kernel(plan, norm, x), x, *operands)
 
 
-def kernel(plan: Plan, norm: Norm, x: Facts) -> Value:
+def kernel(plan: Plan, norm: Norm, x: Facts) -> Bound:
     formula = norm.formula
     options = norm.columns, formula.center, formula.eps, *norm.options, formula.out_dtype, False
     return plan.kernel(PlainNorm, options, x)

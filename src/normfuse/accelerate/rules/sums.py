@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from normfuse.accelerate.plan import sites
 from normfuse.accelerate.plan.costs import Work
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Plan
@@ -38,7 +37,7 @@ class Scaled(Pending):
 
 @dataclass(frozen=True, eq=False)
 class Sum(Pending):
-    TAKERS = frozenset(["call"])
+    TAKERS, SHARES = frozenset(["call"]), True
 
     branch: Branch
     scaled: Scaled | None  # the same branch, if it has a factor
@@ -85,17 +84,17 @@ class Sum(Pending):
         x, bias = self.branch.without_bias(plan)
         return [x, self.residual.value, bias]
 
-    def shared(self, plan: Plan, results: Value) -> Value:
-        """From an add norm's results, y. If the sum is among them, the model is given it."""
-        if self.holder is None:
-            return results
-        # The norm's parameters would give it a gradient that stock's sum lacks.
-        frozen = plan.grad and not (
-            self.branch.trains(plan) or plan.trains(self.residual.value, self.scale)
-        )
+    def split(self, plan: Plan, results: Value) -> tuple[Value, Value]:
+        """An add norm's y and its sum, which the model is given if it uses that again."""
         results = plan.once(results)
-        sites.given(plan, self.holder, plan.expression("{}[1]" + ".detach()" * frozen, results))
-        return plan.expression("{}[0]", results)
+        y, h = (plan.expression("{}[{}]", results, place) for place in (0, 1))
+        if self.holder:
+            trains = self.branch.trains(plan) or plan.trains(self.residual.value, self.scale)
+            # The norm's parameters would give it a gradient that stock's sum lacks.
+            plan.give(
+                self.holder, plan.expression("{}.detach()", h) if plan.grad and not trains else h
+            )
+        return y, h
 
 
 def on_sum(plan: Plan, left: Operand, right: Operand) -> Operand | None:

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from normfuse.backends import forced
 from normfuse.ops.loss import CrossEntropy
 from normfuse.runtime import bound, route, selection, strides
-from normfuse.runtime.loss import common
+from normfuse.runtime.loss import common, rescaled
 from normfuse.runtime.private import calls, saving
 from normfuse.runtime.private import losses as private
 from normfuse.runtime.watchers import Watcher, watcher_of
@@ -53,7 +53,7 @@ class LossOverLogits(torch.autograd.Function):
     def forward(ctx: Any, call: bound.BoundCall, input: Tensor, target: Tensor) -> Any:
         losses, normalizer = call.forward(True, None, input, target)
         link = input.new_zeros(()).expand(input.shape)
-        ctx.call = call
+        ctx.call, ctx.rescaling = call, rescaled.node_of(input)
         ctx.save_for_backward(input.detach(), target, normalizer, link)
         ctx.set_materialize_grads(False)
         return losses, link
@@ -67,7 +67,12 @@ class LossOverLogits(torch.autograd.Function):
             logits = logits + link if is_grad_enabled() else logits
         else:
             logits, target, normalizer, _ = private.take_saved(ctx)
-            if dlink is None and bound.in_memory(dy) and _is_spare(logits):
+            usual = dlink is None and bound.in_memory(dy)
+            if usual and rescaled.takes_over(
+                ctx.rescaling, ctx.call, dy, logits, target, normalizer
+            ):
+                return None, None, None
+            if usual and _is_spare(logits):
                 common.backward_in_place(ctx.call, dy, logits, target, normalizer)
                 return None, logits, None
         dinput, _ = ctx.call.backward((dy,), (logits, target, normalizer), (True, False))

@@ -24,6 +24,12 @@ def take_saved(ctx: Any) -> list[Any]:
     return aliases
 
 
+def hooks_of(tensor: Tensor) -> Any:
+    """The table that will hold the tensor's gradient hooks, which outlive the tensor."""
+    tensor.register_hook(bool).remove()
+    return getattr(tensor, "_backward_hooks", True)
+
+
 def is_alone(tensor: Tensor) -> bool:
     """Whether nothing but this tensor can reach its memory."""
     if _use_count is None or _holders(tensor) != _holders_of_a_new_tensor():
