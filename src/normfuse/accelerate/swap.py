@@ -24,7 +24,8 @@ from normfuse.accelerate.plan.sites import Site
 from normfuse.accelerate.recognize.callees import forgetting
 from normfuse.accelerate.rewrite import source
 from normfuse.accelerate.rewrite.rehearsal import Stage
-from normfuse.runtime.private import calls, modes
+from normfuse.runtime import recompute
+from normfuse.runtime.private import calls, modes, saving
 
 Forward = Callable[..., Any]
 
@@ -185,4 +186,6 @@ def _enter(original: Any, handler: Handler, plan: Plan) -> Value:
         hooked and plan.holds("{}({})", foreign.has_unknown_hooks, plan.module)
     ):
         return plan.call(functools.partial, forgetting, function)
+    if plan.holds("{}(False) and {}()", saving.top_hooks, saving.in_a_checkpoint):
+        return plan.call(functools.partial, recompute.contained, function)
     return function

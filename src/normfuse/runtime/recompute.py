@@ -72,6 +72,15 @@ def forget(passed: Any = None) -> Any:
     return passed
 
 
+def contained(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a call that may end a checkpoint. Its result's recipe would keep the operands alive."""
+    result = function(*args, **kwargs)
+    for each in result if type(result) is tuple else (result,):
+        if type(each) is Tensor:
+            local.recipes.pop(id(each if each._base is None else each._base), None)
+    return result
+
+
 def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, ...)`, which saves the recipe for x if there is one."""
     outer, base = saving.top_hooks(False), x if x._base is None else x._base

@@ -136,7 +136,7 @@ def _probe(layer: nn.Module, kind: str) -> str:
         expected = twin(x, mask, **options)
         if not isinstance(expected, Tensor):
             raise Declined("it returns more than its hidden states")
-        swap.apply(attention, "hf_attention", ("attention",))
+        swap.apply(attention, "hf_attention", ("attention", "unpad"))
         arguments = (packing.pack(x), None) if kind == "unpad" else (x, mask)
         if kind == "unpad" and options:
             options[TABLES] = packed_tables(packing, options[TABLES])

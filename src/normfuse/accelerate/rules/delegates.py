@@ -21,6 +21,8 @@ from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER, Body
 from normfuse.accelerate.rewrite.links import Effect, Match
 from normfuse.accelerate.rewrite.rehearsal import Delegated
 from normfuse.accelerate.rules import expressions
+from normfuse.runtime import recompute
+from normfuse.runtime.private import saving
 from normfuse.runtime.private.calls import recorded
 
 
@@ -47,11 +49,15 @@ def _method(owner: type, is_passed: bool, plan: Plan, method: Value) -> Any:
 
 
 def _unless_traced(written: Callable[..., Any], rewritten: Callable[..., Any]) -> Any:
-    """A method that is passed on may be given to a transform or a compiler."""
+    """A method that is passed on may be given to a transform, a compiler or a checkpoint."""
 
     @functools.wraps(written)
     def method(*args: Any, **kwargs: Any) -> Any:
-        return (written if is_compiling() or recorded() else rewritten)(*args, **kwargs)
+        if is_compiling() or recorded():
+            return written(*args, **kwargs)
+        if saving.in_a_checkpoint():
+            return recompute.contained(rewritten, *args, **kwargs)
+        return rewritten(*args, **kwargs)
 
     return method
 

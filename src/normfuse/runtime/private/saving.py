@@ -16,6 +16,12 @@ push_hooks = _autograd._push_saved_tensors_default_hooks
 pop_hooks = _autograd._pop_saved_tensors_default_hooks
 
 
+def in_a_checkpoint() -> bool:
+    """In its forward or in its recomputation, unless it is reentrant."""
+    hooks = top_hooks(False)
+    return getattr(hooks and hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 def casts_between(source: Tensor, result: Tensor) -> list[torch.dtype] | None:
     """The dtypes through which `source` was cast to give `result`, if that is all that was done."""
     node: Any = result.grad_fn

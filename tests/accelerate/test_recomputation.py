@@ -1,0 +1,226 @@
+"""A linear layer of any class saves a recipe in place of a norm's or an activation's result."""
+
+import contextlib
+import copy
+import functools
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import tiny
+from test_blocks import assert_alike, pair
+from test_rewriting import Rms
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from transformers.pytorch_utils import Conv1D
+
+from normfuse import accelerate, report
+from normfuse.runtime import recompute
+from normfuse.tools.bench.memory import kept_bytes, profiled
+
+ROWS, WIDTH = 4096, 32  # large enough for the shipped sizes
+TENSOR = 4 * ROWS * WIDTH
+
+
+class Int8(nn.Module):
+    """It trains a scale for each of its inputs, for which it saves them."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.in_features, self.scales = inputs, nn.Parameter(torch.ones(inputs))
+        self.register_buffer("codes", torch.randint(-9, 9, (outputs, inputs), dtype=torch.int8))
+
+    def forward(self, x):
+        return F.linear(x * self.scales, self.codes / 40)
+
+
+class Layer(nn.Module):
+    """Stock saves six tensors that one pass can make, and x, h and two projections."""
+
+    def __init__(self, linear=nn.Linear, norm=Rms):
+        super().__init__()
+        self.first, self.second = norm(WIDTH), norm(WIDTH)
+        self.q, self.k, self.gate, self.up, self.down = (linear(WIDTH, WIDTH) for _ in range(5))
+
+    def forward(self, x):
+        y = self.first(x)
+        h = x + (self.q(y) + self.k(y.view(-1, WIDTH)).view(x.shape))
+        y = self.second(h)
+        return h + self.down(F.silu(self.gate(y)) * self.up(y))
+
+
+def adapted(model, **options):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        r=2, target_modules=["q", "k", "gate", "up", "down"], init_lora_weights=False, **options
+    )
+    model = peft.inject_adapter_in_model(config, model)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.float() if "lora" in name else parameter.data
+    return model
+
+
+MODELS = {
+    "plain": Layer,
+    "layer norm": functools.partial(Layer, norm=nn.LayerNorm),
+    "Conv1D": functools.partial(Layer, Conv1D),
+    "quantised": functools.partial(Layer, Int8),
+    "LoRA": lambda: adapted(Layer()),
+    "LoRA with dropout": lambda: adapted(Layer(), lora_dropout=1e-12),
+    "DoRA": lambda: adapted(Layer(), use_dora=True),
+}
+
+
+@pytest.fixture
+def x():
+    return torch.randn(4, ROWS // 4, WIDTH, requires_grad=True)
+
+
+def kept(run, x):
+    """In tensors of x's size, less the result."""
+    run(x)
+    return kept_bytes(lambda: run(x), x.device) / x.nbytes - 1
+
+
+def gradients(run, model, x, context=contextlib.nullcontext):
+    torch.manual_seed(0)
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    with context():
+        y = run(x)
+    y.float().square().sum().backward()
+    return [x.grad, *(p.grad for p in model.parameters())]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_keeps_the_sum_and_the_two_projections(name, x):
+    stock, fused = pair(MODELS[name]())
+    assert_alike(stock, fused, x)
+    own = {"DoRA": 5}.get(name, 0)  # its products' results, for the magnitude's gradient
+    assert kept(fused, x) < 3.6 + own and kept(stock, x) > 6 + own
+
+
+@pytest.mark.parametrize("how", ["autocast", "bfloat16"])
+@pytest.mark.parametrize("name", ["plain", "LoRA", "LoRA with dropout"])
+def test_no_consumer_keeps_a_cast(name, how, x):
+    model = Layer().bfloat16() if how == "bfloat16" else Layer()
+    model = model if name == "plain" else adapted(model, lora_dropout=0.1 * ("dropout" in name))
+    x = x.detach().to(next(model.parameters()).dtype).requires_grad_()
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        assert kept(accelerate(model), x) < (2.6 if how == "autocast" else 4)
+
+
+@pytest.mark.parametrize("how", ["float32", "autocast", "bfloat16"])
+@pytest.mark.parametrize("name", ["plain", "layer norm", "LoRA"])
+def test_gradients_are_the_same_bits(name, how, x, monkeypatch):
+    model = MODELS[name]() if name != "LoRA" else Layer()
+    model = model.bfloat16() if how == "bfloat16" else model
+    model = accelerate(adapted(model, lora_dropout=0.5) if name == "LoRA" else model)
+    x = x.bfloat16() if how == "bfloat16" else x
+    context = functools.partial(torch.autocast, "cpu", enabled=how == "autocast")
+    got = gradients(model, model, x, context)
+    monkeypatch.setattr(recompute.saving, "hooks_are_allowed", bool)  # so nothing is remembered
+    assert_close(got, gradients(model, model, x, context), rtol=0, atol=0)
+
+
+def keeps_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+
+class Offloading(torch.autograd.graph.saved_tensors_hooks):
+    """To memory that torch does not count."""
+
+    def __init__(self):
+        super().__init__(lambda t: t.detach().numpy().copy(), torch.from_numpy)
+
+
+@pytest.mark.parametrize(
+    ("options", "context", "most"),
+    [
+        ({"use_reentrant": False}, contextlib.nullcontext, 0),
+        ({"use_reentrant": True}, contextlib.nullcontext, 0),
+        ({"use_reentrant": False, "context_fn": keeps_products}, contextlib.nullcontext, 5),
+        (None, Offloading, 0),
+        (None, torch.autograd.graph.save_on_cpu, 3.2),
+    ],
+    ids=["checkpoint", "reentrant", "selective", "offloading", "save_on_cpu"],
+)
+def test_other_ways_of_saving_memory_still_do(options, context, most, x, calls):
+    model = accelerate(Layer())
+
+    def run(x):
+        with context():
+            return model(x) if options is None else checkpoint(model, x, **options)
+
+    assert_close(gradients(run, model, x), gradients(model, model, x), rtol=0, atol=0)
+    assert kept(run, x) < most + 0.1 and calls["glu"]
+
+
+def test_no_product_runs_twice_and_each_result_is_made_once_more(x, calls):
+    def products(model):
+        with profiled(x.device) as profiler:
+            model(x).sum().backward()
+        return sum(event.name in ("aten::mm", "aten::addmm") for event in profiler.events())
+
+    stock, fused = pair(Layer())
+    assert products(fused) == products(stock)
+    assert calls == {"forward": 4, "backward": 2, "glu": 3}
+
+
+@pytest.mark.parametrize("changed", ["result", "weight", "input"])
+def test_a_change_in_place_is_never_silent(changed, x):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.fc = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            y = self.norm(x)
+            if changed == "result":
+                y.mul_(2)
+            return self.fc(y)
+
+    stock, fused = pair(Model())
+    assert_alike(stock, fused, x)
+    y = fused(h := x * 1)
+    with torch.no_grad():
+        {"weight": fused.fc.weight, "input": h, "result": x}[changed].add_(1)
+    with (
+        contextlib.nullcontext()
+        if changed == "result"
+        else pytest.raises(RuntimeError, match="inplace")
+    ):
+        y.sum().backward()
+
+
+def test_second_derivatives_and_a_retained_graph(x):
+    def run(model):
+        y = model(x).square().sum()
+        first = torch.autograd.grad(y, model.q.weight, retain_graph=True)
+        (slope,) = torch.autograd.grad(y, model.k.weight, create_graph=True)
+        return *first, *torch.autograd.grad(slope.square().sum(), [x, model.first.weight])
+
+    for got, expected in zip(*map(run, pair(Layer())[::-1]), strict=True):
+        assert (got - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_adapters_scaling_and_addition_take_no_pass(dtype, x):
+    layer = adapted(Layer().to(dtype), lora_alpha=3).q
+    fused, x = accelerate(copy.deepcopy(layer)), x.to(dtype)
+    assert_alike(layer, fused, x, tolerance=2e-4 if dtype == torch.float32 else 0.05)
+    with profiled(x.device) as profiler:
+        fused(x)
+    assert {"aten::mul", "aten::add"}.isdisjoint(event.name for event in profiler.events())
+    assert [entry[1:3] for entry in report(fused)] == [("adapter", True)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "gpt2", "vit"])
+def test_a_real_layers_projections_are_given_recipes(kind, at_any_size, calls):
+    model = accelerate(tiny(kind, p=0.0))
+    y = model(torch.randn(2, 3, 32, 32) if kind == "vit" else torch.randint(60, (2, 8)))[0]
+    calls.clear()
+    y.sum().backward()
+    assert len(calls.named("plain_norm")) >= 4
