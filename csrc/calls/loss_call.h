@@ -12,7 +12,7 @@ struct CrossEntropy {
   Index ignore_index;
   float label_smoothing, scale, softcap;  // a softcap of 0 is none
   Strided input, dinput;                  // which may be the same memory
-  bool stream;                            // as in Rows, of dinput
+  bool stream;                            // write dinput past the caches
   const Index* target;                    // each is a column or ignore_index
   const float* dy;
   float* y;

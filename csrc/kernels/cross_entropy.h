@@ -227,9 +227,17 @@ struct LossKernel {
     const Index label = call.target[row], width = call.width;
     const Row input = row_at(call, call.input, row), dinput = row_at(call, call.dinput, row);
     const Row output{dinput.data, dinput.type, call.stream};
+    // Only whole steps stream, and they must start on a cache line. Few vocabularies' rows do.
+    const Index ragged = -reinterpret_cast<std::uintptr_t>(dinput.data) % 64 / size_of(dinput.type);
+    const Index cuts[] = {0, call.stream ? ragged : 0, width};
+    const auto along = [&](auto step) NORMFUSE_LAMBDA {
+#pragma GCC unroll 1
+      for (int part = 0; part < 2; ++part) sweep_bundles<kPacks>(cuts[part], cuts[part + 1], step);
+    };
     if (label == call.ignore_index) {
-      return sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
-        S::store(output, column, extent, Pack{});
+      return along([&](Index column, auto span) NORMFUSE_LAMBDA {
+        for (int i = 0; i < span.packs; ++i)
+          S::store(output, column + i * kPack, span.extent, Pack{});
       });
     }
     const double factor = double{call.dy[row]} * call.scale, s = call.label_smoothing;
@@ -248,7 +256,7 @@ struct LossKernel {
     // The label's column comes first, because the others' formula may overwrite its logit.
     Pack chosen;
     gradient(label, kOne, own, [&](Index, Pack dx) NORMFUSE_LAMBDA { chosen = dx; });
-    sweep_bundles<kPacks>(0, width, [&](Index column, auto span) NORMFUSE_LAMBDA {
+    along([&](Index column, auto span) NORMFUSE_LAMBDA {
       gradient(column, span, others,
                [&](Index at, Pack dx) NORMFUSE_LAMBDA { S::store(output, at, span.extent, dx); });
     });

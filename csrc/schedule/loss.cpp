@@ -10,6 +10,7 @@ namespace normfuse {
 namespace {
 
 constexpr Index kTurns = 8;
+constexpr Index kWideBytes = 2048;  // of a row, so that its ragged ends are a small part of it
 
 bool is_contiguous(const Strided& tensor, const CrossEntropy& call) {
   Index bytes = call.width * size_of(tensor.type);
@@ -25,9 +26,9 @@ void run(const Kernels& kernels, CrossEntropy& call, int threads) {
   const Index rows = call.rows, width = call.width, size = size_of(call.input.type);
   // A gradient that replaces its logits finds their lines in the cache.
   if (call.dy && call.dinput.data != call.input.data && is_contiguous(call.dinput, call)) {
-    Rows output{call.dinput.data, width * size, call.dinput.type, false};
-    prepare_output(output, rows, width, 2 * rows * width * size >= kStreamBytes);
-    call.stream = output.stream;
+    advise({call.dinput.data, width * size, call.dinput.type, false}, rows * width);
+    call.stream = 2 * rows * width * size >= kStreamBytes && width * size >= kWideBytes &&
+                  reinterpret_cast<std::uintptr_t>(call.dinput.data) % size == 0;
   }
   // Ignored rows cost little and come in runs, so the threads take stretches of rows in turn.
   const int workers = workers_for(rows * width, rows, threads);

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 import subprocess
 import sys
 
@@ -234,6 +235,7 @@ def test_a_loss_never_synchronises_and_writes_over_its_logits(calls):
     try:
         loss = cross_entropy(logits, labels)
         del logits
+        gc.collect()  # the interpreter leaves its arguments in a cycle
         loss.backward()
     finally:
         set_mode("default")

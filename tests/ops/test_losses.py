@@ -136,7 +136,7 @@ def test_narrower_labels(native, dtype):
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 @pytest.mark.sampled(3)
 def test_a_gradient_large_enough_to_go_past_the_cache(kernels, dtype):
-    shape = ((13 << 20) // (4096 * dtype.itemsize), 4096)
+    shape = ((13 << 20) // (4099 * dtype.itemsize), 4099)  # with every alignment
     assert max(Case("", "cross_entropy", shape, dtype).run(CPU).values()) <= 1
 
 

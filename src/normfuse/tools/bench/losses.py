@@ -18,7 +18,7 @@ from normfuse.tools.bench.results import BYTES, OURS, Race
 Step = Callable[[], Sequence[Tensor]]  # gives the loss and the gradients
 _DONATED = f"{OURS}, over the logits"
 _TORCH_PIECE = 256  # rows
-_ROUNDS = 11
+_ROUNDS = 7
 
 
 class Logits(NamedTuple):
@@ -132,7 +132,7 @@ def _head(cell: Head, device: torch.device) -> Race:
     every = functions | {OURS: linear_cross_entropy}
     steps = {name: _step(function, leaves, x, weight, target) for name, function in every.items()}
     _check(steps)
-    rounds = clocks.steps(steps, device, 0, _ROUNDS // 2 + 2)
+    rounds = clocks.steps(steps, device, 0)
     figures = {"times the fastest peer's speed": _over_fastest(rounds, list(functions))}
     figures |= {f"{n} peak, MiB": memory.peak_bytes(s, device) / 2**20 for n, s in steps.items()}
     words = [f"linear_cross_entropy {dtype} {rows}x{width}, {classes} classes"]
