@@ -9,9 +9,12 @@ import torch
 import torch.nn.functional as F
 from architectures import configuration, tiny
 from conftest import INTERPRETED
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
 from normfuse import accelerate, report, verify
 from normfuse.accelerate.probe.running import distance, noise
@@ -127,19 +130,20 @@ def test_an_architecture_on_triton(kind, kernels):
     assert kernels.calls["backward"] >= 2
 
 
-def small_decoder(kind):
-    """The model and its inputs, if it is a decoder that stock can run at a small size."""
+def small(kind, auto=AutoModel):
+    """The model and its inputs, if stock can run it at a small size."""
     try:
         if (config := configuration(kind, 0.0)).sub_configs or config.is_encoder_decoder:
             return None
         with torch.device("meta"):
-            if AutoModel.from_config(config).num_parameters() > 30e6:
+            if auto.from_config(config).num_parameters() > 30e6:
                 return None
-        model, inputs = tiny(kind, p=0.0), {"input_ids": torch.randint(3, 60, (3, 9))}
+        model, inputs = tiny(kind, auto, p=0.0), {"input_ids": torch.randint(3, 60, (3, 9))}
+        inputs |= {} if auto is AutoModel else {"labels": inputs["input_ids"]}
         model.eval()(**inputs)[0].sum().backward()
     except Exception:
         return None
-    return (model, inputs) if getattr(config, "is_decoder", True) else None
+    return model, inputs
 
 
 @pytest.mark.slow
@@ -147,7 +151,7 @@ def test_the_share_of_decoders_with_each_fusion():
     """The counts of docs/models.md. A kind counts where `verify` saw its kernel run."""
     counts = {"dense": Counter(), "experts": Counter()}
     for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        if built := small_decoder(kind):
+        if (built := small(kind)) and getattr(built[0].config, "is_decoder", True):
             model, inputs = built
             missed = verify(accelerate(model), **inputs).not_run
             ran = {e.kind for e in report(model) if e.applied and (e.name, e.kind) not in missed}
@@ -161,3 +165,36 @@ def test_the_share_of_decoders_with_each_fusion():
     for family, fewest in {"dense": (57, 55, 55), "experts": (34, 32, 34)}.items():
         found = [counts[family][kind] for kind in ("mlp", "residual", "rotary")]
         assert all(a >= b for a, b in zip(found, fewest, strict=True)), (family, found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("auto", "kinds"),
+    [
+        (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        (AutoModelForMaskedLM, MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    ],
+    ids=["causal", "masked"],
+)
+def test_the_share_of_types_whose_loss_fuses(auto, kinds, calls):
+    """The counts of docs/models.md. Every loss and gradient is stock's, with or without logits."""
+
+    def trained(model, inputs):
+        torch.manual_seed(0)
+        (output := model.train()(**inputs)).loss.backward()
+        gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+        return (output.loss.detach(), gradients), output.logits is None
+
+    counts = Counter()
+    for kind, (stock, inputs) in ((k, built) for k in kinds if (built := small(k, auto))):
+        stock.zero_grad()
+        twins = [accelerate(copy.deepcopy(stock), logits=logits) for logits in (True, False)]
+        expected, _ = trained(stock, inputs)
+        calls.clear()
+        for twin in twins:
+            got, has_none = trained(twin, inputs)
+            assert_same(got, expected)
+        counts.update(types=1, fused=bool(calls["cross_entropy"]), without_logits=has_none)
+        print(kind, bool(calls["cross_entropy"]), has_none)
+    print(counts)
+    assert counts["types"] > 30 and counts["fused"] >= 0.85 * counts["types"]

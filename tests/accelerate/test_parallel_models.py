@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 from normfuse import accelerate, report
 from normfuse.accelerate.marks import fuse_at_any_size
+from normfuse.tools.bench.memory import kept_bytes
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,38 @@ def on_training(kind, wrapper, early, folder):
         dcp.load(state := get_model_state_dict(fresh), checkpoint_id=folder)
         set_model_state_dict(fresh, state)
         assert_close(weights(fresh), weights(model), rtol=0, atol=0)
+
+
+def on_a_loss(head_is_a_unit, logits):
+    from test_model_losses import CLASSES, causal
+
+    def sharded(model):
+        mesh = init_device_mesh("cpu", (2,))
+        for module in [*model.model.layers, *[model.lm_head] * head_is_a_unit, model]:
+            fully_shard(module, mesh=mesh)
+        return model
+
+    # Large enough for the shipped sizes.
+    stock = causal(hidden_size=256, intermediate_size=512, use_cache=False)
+    tokens = torch.randint(3, CLASSES, (2, 16, 32))[dist.get_rank()]
+    models, found = [accelerate(copy.deepcopy(stock), logits=logits), stock], []
+    with counting() as calls:
+        for model in map(sharded, models):
+            model(tokens, labels=tokens).loss.backward()
+            gradients = [p.grad.full_tensor() for p in model.parameters()]
+            kept = kept_bytes(lambda m=model: m(tokens, labels=tokens).loss, tokens.device)
+            found.append((gradients, kept))
+    (got, ours), (expected, theirs) = found
+    assert max((a - b).norm() / b.norm() for a, b in zip(got, expected, strict=True)) < 2e-4
+    # Two norms' results and a gate's are 2 MiB. Stock keeps them, and as much again on their way.
+    assert calls["cross_entropy"] and theirs - ours > 4 << 20
+    has_logits = models[0](tokens, labels=tokens).logits is not None
+    assert has_logits == (logits or head_is_a_unit)
+
+
+@pytest.mark.parametrize(("head_is_a_unit", "logits"), [(0, True), (0, False), (1, False)])
+def test_a_sharded_models_loss_and_recomputation(two, head_is_a_unit, logits):
+    two(on_a_loss, head_is_a_unit, logits)
 
 
 @pytest.mark.parametrize("early", [True, False], ids=["before", "after"])

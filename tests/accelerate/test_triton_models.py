@@ -17,7 +17,7 @@ from conftest import INTERPRETED, ON_GPU
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from normfuse import accelerate
+from normfuse import accelerate, report
 from normfuse.accelerate.probe.running import noise
 from normfuse.accelerate.recognize import norms
 from normfuse.ops import OPERATIONS, checks
@@ -33,6 +33,12 @@ def text(kind, tokens=6, **settings):
     real = torch.arange(tokens) < torch.tensor([[tokens], [tokens - 2]])
     inputs = {"input_ids": torch.randint(3, 60, real.shape), "attention_mask": real.long()}
     return tiny(kind, **{"num_hidden_layers": 1, "use_cache": False} | settings), inputs
+
+
+def language(kind, **settings):
+    tokens = torch.randint(3, 60, (2, 6))
+    model = tiny(kind, AutoModelForCausalLM, num_hidden_layers=1, use_cache=False, **settings)
+    return model, {"input_ids": tokens, "labels": tokens.masked_fill(tokens < 15, -100)}
 
 
 def vision(kind, **settings):
@@ -81,6 +87,11 @@ MAMBA = {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_
 # What makes each model and its inputs, and the operations whose backward kernels must run in it.
 MODELS = {
     "llama": (functools.partial(text, "llama"), "plain_norm add_norm glu rotary"),
+    "llama's loss": (functools.partial(language, "llama"), "add_norm glu cross_entropy"),
+    "gemma2's loss": (
+        functools.partial(language, "gemma2", final_logit_softcapping=0.5),
+        "add_norm glu cross_entropy",
+    ),
     "qwen3": (functools.partial(text, "qwen3"), "add_norm glu rotary_norm"),
     "phi3": (functools.partial(text, "phi3"), "add_norm packed_glu rotary"),
     "glm4": (functools.partial(text, "glm4"), "packed_glu rotary"),
@@ -128,7 +139,7 @@ def trained(model, inputs, steps=2, autocast=None):
             y = model(**inputs)[0]
         if "attention_mask" in inputs:
             y = y * inputs["attention_mask"][..., None]
-        (y.float() * noise(*y.shape).to(y.device)).mean().backward()
+        (y.float() * noise(*y.shape).to(y.device) if y.ndim else y).mean().backward()
         optimizer.step()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {"output": y.detach(), **gradients}
@@ -200,6 +211,32 @@ def test_training(name, kernels, at_any_size):
 
 
 @on_triton
+@pytest.mark.parametrize("name", ["llama's loss", "gemma2's loss"])
+def test_without_logits(name, kernels, at_any_size):
+    stock, inputs = built(name, kernels)
+    fused = accelerate(copy.deepcopy(stock), logits=False)
+    assert_stocks(trained(fused, inputs), trained(stock, inputs))
+    assert fused(**inputs).logits is None and "cross_entropy" in differentiated()
+
+
+@on_triton
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA with dropout"])
+def test_backward_makes_the_norms_and_the_gates_results_again(lora, kernels, at_any_size):
+    stock, inputs = built("llama's loss", kernels)
+    if lora:
+        options = {"lora_dropout": NEARLY_NONE, "init_lora_weights": False}
+        stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules="all-linear", **options))
+        stock.get_input_embeddings().requires_grad_()
+    fused = accelerate(copy.deepcopy(stock))
+    assert_stocks(trained(fused, inputs, 1), trained(stock, inputs, 1))
+    loss = fused(**inputs).loss
+    kernels.calls.clear()
+    loss.backward()
+    assert kernels.calls["forward"] >= 2 and kernels.calls["glu"] >= 2
+    assert {e.applied for e in report(fused) if e.kind == "adapter"} == ({True} if lora else set())
+
+
+@on_triton
 @pytest.mark.parametrize("name", ["bert", "modernbert"])
 def test_unpad(name, kernels, at_any_size):
     stock, inputs = built(name, kernels)
@@ -213,7 +250,13 @@ def test_unpad(name, kernels, at_any_size):
 @on_triton
 @pytest.mark.parametrize(
     ("name", "lora", "reentrant"),
-    [("phi3", True, False), ("qwen3", True, True), ("bert", True, None), ("mixtral", False, False)],
+    [
+        ("phi3", True, False),
+        ("qwen3", True, True),
+        ("bert", True, None),
+        ("mixtral", False, False),
+        ("llama's loss", True, False),
+    ],
 )
 def test_lora_and_checkpointing(name, lora, reentrant, kernels, at_any_size):
     stock, inputs = built(name, kernels)
@@ -228,7 +271,7 @@ def test_lora_and_checkpointing(name, lora, reentrant, kernels, at_any_size):
 
 @on_triton
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["phi3", "bert", "convnext", "dit"])
+@pytest.mark.parametrize("name", ["phi3", "bert", "convnext", "dit", "llama's loss"])
 def test_autocast(name, dtype, kernels, at_any_size, cudas_autocast):
     """Both are judged by how far they are from float32."""
     stock, inputs = built(name, kernels)

@@ -49,7 +49,9 @@ def test_the_host_suite(tmp_path, monkeypatch):
     output = normfuse("bench", "host", "--quick", "--output", tmp_path / "r.json")
     results = Results.load(tmp_path / "r.json")
     assert not results.skipped and "stock again speed-up" in output
-    counted, decoded, stepped = results.races
+    counted, decoded, *costs = results.races
+    stepped = costs.pop(2)
+    assert [[*race.figures] for race in costs] == [["one operator, us", "one kernel, us"]] * 4
     assert counted.figures["times stock's"] > 0 and len(decoded.rounds) == 3
     assert stepped.figures["launches"] >= 12 * 10
 

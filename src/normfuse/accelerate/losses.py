@@ -25,7 +25,7 @@ Loss = Callable[..., Tensor]
 
 def are_options(given: dict[str, Any]) -> bool:
     """Whether a kernel computes the loss with these arguments."""
-    found = DEFAULTS | given
+    found: dict[str, Any] = DEFAULTS | given
     if any(name not in OPTIONS and found[name] is not None for name in found):
         return False
     smoothing = found["label_smoothing"]

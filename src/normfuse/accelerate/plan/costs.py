@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 # The host's microseconds for one of torch's operators, and for one of our kernels with its site.
-# By whether a GPU's rules apply, and whether there is a backward. docs/performance.md has the method.
+# By whether a GPU's rules apply, and whether there is a backward. `normfuse bench host` times them.
 _HOST = {
     (False, False): (2.5, 5.0),
     (False, True): (9.0, 45.0),
@@ -16,7 +16,7 @@ _GPU_BYTES = 3e6  # a microsecond: an H100's copy
 _WORTH_SAVING = {False: 1 << 17, True: 1 << 21}
 # In elements of the query. Below this, `nn.MultiheadAttention`'s native path wins in eval mode.
 NATIVE_ATTENTION = 1 << 19
-# The same for a transformers layer, by whether it trains: comparing it with the one that was probed.
+# The same for a transformers layer, by whether it trains: it is compared with the probed one.
 LAYER_PROBE = {True: 1 << 14, False: 1 << 19}
 
 

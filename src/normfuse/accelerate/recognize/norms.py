@@ -128,8 +128,9 @@ def _known(plan: Plan, child: Child, x: Facts, center: bool) -> Norm | None:
         ):
             return None
     plan.autocast(x)
+    out_dtype = checks.torch_out_dtype(center, x.dtype, x.device)
     formula = Formula(
-        center, eps, "weight", "bias", 0.0, "once", checks.torch_out_dtype(center, x.dtype, x.device),
+        center, eps, "weight", "bias", 0.0, "once", out_dtype,
         layout="dense" if center else "unknown",
         ours=ours,
         save_output=ours and setting("save_output") is True,

@@ -109,7 +109,7 @@ class Body:
         stores = any(
             isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store) for n in self.nodes
         )
-        return stores and any(paths) or any(self.may_take(path, plan) for path in paths)
+        return (stores and any(paths)) or any(self.may_take(path, plan) for path in paths)
 
     def may_take(self, path: Path, plan: Plan) -> bool:
         """Whether the module's settings leave these branches open."""
@@ -180,9 +180,8 @@ class _Editor(ast.NodeTransformer):
         """An expression for whether the module's classes leave those names to `nn.Module`."""
         owner, hidden = self.body.owner, {*self._children, "__getattr__", "__getattribute__"}
         classes = [each for each in owner.__mro__ if each not in nn.Module.__mro__]
-        tests = [
-            f"{self._name(type)}({self.body.self}).__dict__.get({marks.ORIGINAL!r}) is {self._name(owner)}"
-        ]
+        kind = f"{self._name(type)}({self.body.self})"
+        tests = [f"{kind}.__dict__.get({marks.ORIGINAL!r}) is {self._name(owner)}"]
         tests += [f"{self._name(vars(c).keys())}.isdisjoint({self._name(hidden)})" for c in classes]
         return " and ".join(tests)
 

@@ -96,7 +96,8 @@ class Rehearsal:
             return [*map(self._known, distinct.values())] or [_ANY]
 
         def feeds(call: ast.Call) -> Fed:
-            given = [*enumerate(call.args), *((k.arg or "", k.value) for k in call.keywords)]
+            given: list[tuple[int | str, ast.expr]] = [*enumerate(call.args)]
+            given += [(keyword.arg or "", keyword.value) for keyword in call.keywords]
             return {key: x for key, node in given if (x := self._remade(cases(node)))}
 
         def site(node: Any, match: Match) -> Iterator[Operand]:

@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 import inspect
+import operator
 import os
 import statistics
 import sys
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from normfuse import accelerate, backends
 from normfuse.accelerate.marks import fuse_at_any_size
@@ -35,7 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt2": {"n_inner": 128, "bos_token_id": 0, "eos_token_id": 0},
 }
 _COUNTED_TOKENS, _STEP_TOKENS, _NEW_TOKENS = (32, 128), (2, 4), 4
-_ROUNDS, _QUICK_ROUNDS = 300, 3
+_ROUNDS, _QUICK_ROUNDS, _STACKED = 300, 3, 32
 
 
 def narrow(kind: str, layers: int = _LAYERS, head: bool = True, **settings: Any) -> Any:
@@ -130,13 +132,54 @@ def _cache_keyword(kind: Any) -> str:
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
+class _Stack(nn.Module):
+    """Thin linear layers, each followed by some of torch's operators and some norms."""
+
+    def __init__(self, operators: int, norms: int) -> None:
+        super().__init__()
+        self.fc, self.norm = nn.Linear(64, 64, bias=False), nn.LayerNorm(64)
+        self.operators, self.norms, self.factor = operators, norms, torch.ones(64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(_STACKED):
+            x, factor = self.fc(x), self.factor
+            for _ in range(self.operators):
+                x = x * factor
+            for _ in range(self.norms):
+                x = self.norm(x)
+        return x
+
+
+def unit_costs(quick: bool, where: str = "on the CPU") -> list[Race]:
+    """What one more operator adds to a step, and one more kernel. `accelerate` decides by these."""
+    stacks = {"neither": _Stack(0, 0), "operator": _Stack(1, 0), "kernel": _Stack(0, 1)}
+    for stack in stacks.values():
+        nn.init.eye_(stack.fc.weight)
+    fuse_at_any_size(accelerate(stacks["kernel"]))
+    x, races = torch.randn(*_STEP_TOKENS, 64), []
+
+    def step(stack: _Stack) -> None:
+        if (y := stack(x)).requires_grad:
+            y.sum().backward()
+
+    for mode, grad in (("a forward", False), ("a training step", True)):
+        with torch.set_grad_enabled(grad):
+            rounds = _rounds({n: functools.partial(step, s) for n, s in stacks.items()}, quick)
+        bare = rounds.pop("neither")
+        added = {name: map(operator.sub, each, bare) for name, each in rounds.items()}
+        figures = {f"one {n}, us": 1e6 * statistics.median(t) / _STACKED for n, t in added.items()}
+        races.append(Race(f"{mode} {where}", {}, figures))
+    return races
+
+
 def steps(quick: bool) -> list[Race]:
     """For a process of its own, whose CPU tensors then go to Triton as a GPU's would."""
     os.environ["TRITON_INTERPRET"] = "0"
     driver = StandInDriver(DEVICES["sm_90"]).install()
     backends.NATIVE["cpu"] = "triton"
     torch.set_flush_denormal(True)  # no kernel writes its result, so the products read anything
-    return [_step_race(kind, driver, quick) for kind in ("llama", "bert")[: 1 if quick else None]]
+    races = [_step_race(kind, driver, quick) for kind in ("llama", "bert")[: 1 if quick else None]]
+    return races + unit_costs(quick, "on the stand-in driver")
 
 
 def _step_race(kind: str, driver: StandInDriver, quick: bool) -> Race:

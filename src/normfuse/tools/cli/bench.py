@@ -134,8 +134,8 @@ def bench(
                 with workers(1, target, warm_allocator) as (pool,):
                     for cell in bar.track(losses.cells(suite, target, quick), description=suite):
                         bar.refresh()
-                        race = pool.submit(losses.race, cell, target, not quick)
-                        results.races.append(race.result())
+                        running = pool.submit(losses.race, cell, target, not quick)
+                        results.races.append(running.result())
             elif suite in ("adapters", "options"):
                 results.machine["allocator"] = "default"
                 results.races += (adapters if suite == "adapters" else options).races(target)
@@ -195,7 +195,8 @@ def _models(
 
 def _host(results: Results, quick: bool, warm_allocator: bool, bar: Progress) -> None:
     with workers(2, torch.device("cpu"), warm_allocator, threads=1) as (native, stand_in):
-        parts = {host.calls: native, host.decoding: native, host.steps: stand_in}
+        parts = dict.fromkeys((host.calls, host.decoding, host.unit_costs), native)
+        parts[host.steps] = stand_in
         for part, pool in bar.track(parts.items(), description="host"):
             bar.refresh()
             try:
