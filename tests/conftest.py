@@ -19,6 +19,7 @@ from normfuse.accelerate.plan import devices, sites
 from normfuse.accelerate.recognize import group_norms
 from normfuse.backends.cpu import library
 from normfuse.runtime import bound, selection
+from normfuse.runtime.kernels import Kernel
 
 # The tests' subprocesses import the helpers too.
 _paths = [os.path.dirname(interpreter.__file__), os.environ.get("PYTHONPATH")]
@@ -165,15 +166,15 @@ def at_any_size(monkeypatch):
 
 
 class Launches(Counter):
-    """`forwards` has the operation of each forward launch."""
+    """`forwards` has each forward launch's operation. Norms that run again are `remade`."""
 
     def __init__(self, *counts):
         super().__init__(*counts)
-        self.forwards = []
+        self.forwards, self.remade = [], 0
 
     def clear(self):
         super().clear()
-        self.forwards.clear()
+        self.forwards, self.remade = [], 0
 
     def named(self, name):
         return [operation for operation in self.forwards if operation.NAME == name]
@@ -182,12 +183,22 @@ class Launches(Counter):
 @contextmanager
 def counting():
     """How often the norm's forward and backward kernels ran, and each other kind of kernel."""
-    counts = Launches()
+    counts, remaking, again = Launches(), [], Kernel.again
+
+    def noted(kernel, *arguments):
+        remaking.append(kernel)
+        try:
+            return again(kernel, *arguments)
+        finally:
+            remaking.pop()
 
     def counted(bind):
         def binder(operation, direction, *others):
             def launch(*tensors):
                 real(*tensors)
+                if operation.KERNEL == "norm" and remaking:
+                    counts.remade += 1
+                    return
                 counts[direction if operation.KERNEL == "norm" else operation.KERNEL] += 1
                 counts.forwards += [operation] * (direction == "forward")
 
@@ -197,6 +208,7 @@ def counting():
         return binder
 
     with pytest.MonkeyPatch.context() as context:
+        context.setattr(Kernel, "again", noted)
         for backend in map(backends.module, ("cpu", "triton")):
             context.setattr(backend, "bind", counted(backend.bind))
         forget_backends()

@@ -190,7 +190,7 @@ def test_the_report_gives_each_reason():
     model = nn.ModuleDict(parts | {"stack": nn.Sequential(nn.LayerNorm(8), nn.LayerNorm(8))})
     assert report(accelerate(model, norms=False))[0][2:] == (
         False,
-        "accelerate has not run with norms=True",
+        "accelerate has not run on it with norms=True",
     )
     assert [(e.name, e.kind, e.applied, e.reason) for e in report(accelerate(model))] == [
         ("[red]a", "rms_norm", True, ""),

@@ -1,6 +1,7 @@
 """The loss of a whole model: stock's values, at a lower peak, with or without the logits."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ from architectures import tiny
 from test_blocks import pair
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from normfuse import accelerate, report, verify
@@ -89,7 +91,8 @@ def test_a_step_holds_the_logits_once_or_not_at_all(kind, logits):
         peak_bytes(lambda m=m: m(tokens, labels=tokens).loss.backward(), tokens.device) / size
         for m in (stock, fused)
     )
-    assert theirs > 3 and ours < (1.5 if logits else 0.9)
+    layers = peak_bytes(lambda: fused.model(tokens)[0].sum().backward(), tokens.device) / size
+    assert theirs > 3 and ours - layers < (1.1 if logits else 0.5)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -159,6 +162,26 @@ def test_an_adapted_or_hooked_head_is_called_once(how, batch, calls):
     assert fused(**batch).logits is not None and rows(fused).get("no_logits") is not True
 
 
+@pytest.mark.parametrize("kind", ["cohere", "gemma2"])
+def test_a_selective_checkpoint_that_keeps_the_heads_product(kind, batch):
+    def run(model):
+        keeps = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        checkpoint(lambda: model(**batch).loss, use_reentrant=False, context_fn=keeps).backward()
+        return model.lm_head.weight.grad
+
+    stock = causal(kind, **KINDS[kind])
+    assert_close(run(accelerate(copy.deepcopy(stock))), run(stock), rtol=1e-3, atol=1e-5)
+
+
+def test_capped_logits_without_a_loss_may_be_changed(batch):
+    def run(model):
+        model(batch["input_ids"]).logits.div_(0.7).logsumexp(-1).mean().backward()
+        return model.lm_head.weight.grad
+
+    stock = causal("gemma2", **KINDS["gemma2"])
+    assert_close(run(accelerate(copy.deepcopy(stock))), run(stock), rtol=1e-3, atol=1e-5)
+
+
 def test_a_replaced_loss_function_and_the_keyword(batch, calls):
     stock = causal()
     fused, without = accelerate(copy.deepcopy(stock)), accelerate(copy.deepcopy(stock), loss=False)
@@ -208,13 +231,15 @@ def shifted(self, input_ids, labels):
     logits = self.head(self.embedding(input_ids))
     kept = logits[..., :-1, :].contiguous()
     function = nn.CrossEntropyLoss()
-    return function(kept.float().view(-1, CLASSES), labels[..., 1:].reshape(-1)), logits
+    loss = function(kept.float().view(-1, CLASSES), labels[..., 1:].reshape(-1))
+    return loss, logits
 
 
 def capped(self, input_ids, labels):
     logits = self.head(self.embedding(input_ids))
     logits = 0.5 * torch.tanh(logits / 0.25)
-    return self.criterion(logits.flatten(0, 1), labels.flatten()), logits
+    loss = self.criterion(logits.flatten(0, 1), labels.flatten())
+    return loss, logits
 
 
 def by_token(self, input_ids, labels):
@@ -236,6 +261,43 @@ def changed_afterwards(self, input_ids, labels):
     return loss, logits
 
 
+def padded_classes(self, input_ids, labels):
+    logits = self.head(self.embedding(input_ids.flatten()))
+    loss = F.cross_entropy(logits[:, :2000], labels.view(-1).clamp(max=1999))
+    return loss, logits
+
+
+def masked_after_the_cap(self, input_ids, labels):
+    logits = self.head(self.embedding(input_ids))
+    logits = torch.tanh(logits / 3) * 3
+    if self.training:
+        logits[..., 0] = -1e4
+    loss = F.cross_entropy(logits.view(-1, CLASSES), labels.view(-1))
+    return loss, logits
+
+
+def penalised(loss, logits):
+    return loss + logits.logsumexp(-1).square().mean(), logits
+
+
+def passed_by_keyword(self, input_ids, labels):
+    logits = self.head(self.embedding(input_ids))
+    loss = F.cross_entropy(logits.view(-1, CLASSES), labels.view(-1))
+    return penalised(loss=loss, logits=logits)
+
+
+def read_from_a_tuple(self, input_ids, labels):
+    logits = self.head(self.embedding(input_ids))
+    loss = F.cross_entropy(logits.view(-1, CLASSES), labels.view(-1))
+    output = (logits,) + (labels,)  # noqa: RUF005
+    return loss + output[0].mean(), output[0]
+
+
+def from_a_method(self, input_ids, labels):
+    loss, logits = self.flat(input_ids, labels)
+    return loss + logits.square().mean(), logits
+
+
 def weighted(self, input_ids, labels):
     logits = self.head(self.embedding(input_ids))
     return F.cross_entropy(logits.view(-1, CLASSES), labels.view(-1), self.weights), logits
@@ -248,10 +310,17 @@ def soft(self, input_ids, labels):
 
 @pytest.mark.parametrize("logits", [True, False])
 @pytest.mark.parametrize(
-    "forward", [flat, shifted, capped, by_token, with_accuracy, changed_afterwards, weighted, soft]
+    "forward",
+    [
+        *(flat, shifted, capped, by_token, with_accuracy, changed_afterwards, padded_classes),
+        *(masked_after_the_cap, passed_by_keyword, read_from_a_tuple, from_a_method),
+        *(weighted, soft),
+    ],
 )
 def test_a_forward_of_ones_own(forward, logits, batch, calls):
-    stock, fused = pair(type("Model", (Model,), {"forward": forward})(), logits=logits)
+    stock, fused = pair(
+        type("Model", (Model,), {"forward": forward, "flat": flat})(), logits=logits
+    )
     assert_stocks(stock, fused, batch)
     assert bool(calls["cross_entropy"]) == (forward not in (weighted, soft))
     assert (rows(fused)["loss"] is True) == bool(calls["cross_entropy"])

@@ -198,7 +198,7 @@ def test_a_verdict_follows_every_value_that_it_read(monkeypatch, calls, at_any_s
         change()
         calls.clear()
         assert_close(fused(x), stock(x))
-        assert calls["forward"] == is_norm and not torch.allclose(stock(x), before)
+        assert calls["forward"] == is_norm and not torch.allclose(stock(x), before), way
 
 
 def test_another_threads_random_numbers_are_left_alone(monkeypatch):

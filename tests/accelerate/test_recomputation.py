@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import functools
+import gc
+import threading
+import weakref
 
 import peft
 import pytest
@@ -17,6 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from transformers.pytorch_utils import Conv1D
 
 from normfuse import accelerate, report
+from normfuse.accelerate.probe.running import noise
 from normfuse.runtime import recompute
 from normfuse.tools.bench.memory import kept_bytes, profiled
 
@@ -98,7 +102,7 @@ def gradients(run, model, x, context=contextlib.nullcontext):
 def test_it_keeps_the_sum_and_the_two_projections(name, x):
     stock, fused = pair(MODELS[name]())
     assert_alike(stock, fused, x)
-    own = {"DoRA": 5}.get(name, 0)  # its products' results, for the magnitude's gradient
+    own = {"DoRA": 10}.get(name, 0)  # two results in each layer, for the magnitude's gradient
     assert kept(fused, x) < 3.6 + own and kept(stock, x) > 6 + own
 
 
@@ -166,7 +170,7 @@ def test_no_product_runs_twice_and_each_result_is_made_once_more(x, calls):
 
     stock, fused = pair(Layer())
     assert products(fused) == products(stock)
-    assert calls == {"forward": 4, "backward": 2, "glu": 3}
+    assert calls == {"forward": 2, "backward": 2, "glu": 3} and calls.remade == 2
 
 
 @pytest.mark.parametrize("changed", ["result", "weight", "input"])
@@ -223,4 +227,147 @@ def test_a_real_layers_projections_are_given_recipes(kind, at_any_size, calls):
     y = model(torch.randn(2, 3, 32, 32) if kind == "vit" else torch.randint(60, (2, 8)))[0]
     calls.clear()
     y.sum().backward()
-    assert len(calls.named("plain_norm")) >= 4
+    assert calls.remade == (3 if kind == "bert" else 4)  # two layers. BERT's last norm feeds none
+
+
+# ---- What a recipe must not hide
+
+
+class Binary(nn.Linear):
+    def forward(self, x):
+        x.data = x.data.sign()
+        return F.linear(x, self.weight, self.bias)
+
+
+class Sign(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        x.data.sign_()
+        return x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class BinaryByFunction(nn.Linear):
+    def forward(self, x):
+        return F.linear(Sign.apply(x), self.weight, self.bias)
+
+
+class Product(torch.autograd.Function):
+    """As Megatron's does, it reads an attribute of the weight that it saved."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight = ctx.saved_tensors
+        return dy @ weight, dy.flatten(0, -2).t() @ x.flatten(0, -2) * weight.factor
+
+
+class WithAttribute(nn.Linear):
+    def forward(self, x):
+        self.weight.factor = 0.1
+        return Product.apply(x, self.weight) + self.bias
+
+
+class ChannelsLast(nn.Linear):
+    def forward(self, x):
+        x = x.view(4, 32, 32, WIDTH).to(memory_format=torch.channels_last)
+        return F.conv2d(x, self.weight[..., None, None], self.bias)
+
+
+class Negated(nn.Linear):
+    def forward(self, x):
+        x = torch.view_as_complex(x.unflatten(-1, (-1, 2))).conj().imag
+        return x * self.weight[0, ::2] + self.bias[::2]
+
+
+class Normed(nn.Module):
+    def __init__(self, linear=nn.Linear):
+        super().__init__()
+        self.q, self.norm, self.up = nn.Linear(WIDTH, WIDTH), Rms(WIDTH), linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.up(self.norm(x + self.q(x)))
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["there from the start", "put in afterwards"])
+@pytest.mark.parametrize("linear", [Binary, BinaryByFunction, WithAttribute, ChannelsLast, Negated])
+def test_a_consumer_that_does_more_than_read(linear, late, x):
+    stock, fused = pair(Normed() if late else Normed(linear))
+    if late:
+        stock.up = linear(WIDTH, WIDTH)
+        fused.up = copy.deepcopy(stock.up)
+    assert_alike(stock, fused, x)
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["adapted first", "accelerated first"])
+def test_a_hook_inside_the_consumer(late, x):
+    def clamp(module, args):
+        args[0].data.clamp_(-0.3, 0.3)
+
+    stock = Normed()
+    fused = adapted(accelerate(copy.deepcopy(stock))) if late else None
+    stock = adapted(stock)
+    fused = fused or accelerate(copy.deepcopy(stock))
+    for model in (stock, fused):
+        model.up.lora_A["default"].register_forward_pre_hook(clamp)
+    assert_alike(stock, fused, x)
+
+
+def test_a_training_loop_that_changes_a_result_through_data(at_any_size):
+    def run(model):
+        embedded = model.embeddings(torch.arange(12).view(2, 6))
+        embedded.data += noise(*embedded.shape)
+        model.encoder(embedded)[0][..., 0].square().sum().backward()
+        return model.encoder.layer[0].attention.self.value.weight.grad
+
+    stock = tiny("bert", p=0.0)
+    assert_close(run(accelerate(copy.deepcopy(stock))), run(stock), rtol=1e-3, atol=1e-4)
+
+
+def test_a_checkpoint_that_starts_with_a_dropout(x):
+    class Model(Normed):
+        def forward(self, x):
+            return checkpoint(self.up, self.norm(x + self.q(x)), use_reentrant=False)
+
+    def mlp(*sizes):
+        return nn.Sequential(nn.Dropout(1e-12), nn.Linear(*sizes), nn.GELU(), nn.Linear(*sizes))
+
+    assert_alike(*pair(Model(mlp)), x)
+
+
+def test_an_adapters_input_may_be_changed_after_its_dropout(x):
+    class Model(Normed):
+        def forward(self, x):
+            h = self.q(x)
+            h += self.up(h)
+            return h
+
+    assert_alike(*pair(adapted(Model(), lora_dropout=1e-12)), x)
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["no backward", "on another thread"])
+def test_a_checkpointed_model_is_freed(backward, x):
+    model = accelerate(Normed())
+    y, alive = checkpoint(model, x, use_reentrant=False), weakref.ref(model)
+    if backward:
+        (thread := threading.Thread(target=y.sum().backward)).start()
+        thread.join()
+    model = y = thread = None
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_result_does_not_hold_its_operands(x):
+    class Model(Layer):
+        def forward(self, x):
+            return {"h": F.silu(self.gate(x)) * self.up(x)}
+
+    model = accelerate(Model())
+    assert kept(functools.partial(checkpoint, model, use_reentrant=False), x) < 0.1

@@ -216,7 +216,7 @@ def test_without_logits(name, kernels, at_any_size):
     stock, inputs = built(name, kernels)
     fused = accelerate(copy.deepcopy(stock), logits=False)
     assert_stocks(trained(fused, inputs), trained(stock, inputs))
-    assert fused(**inputs).logits is None and "cross_entropy" in differentiated()
+    assert fused(**inputs).logits is None and kernels.calls["cross_entropy"]
 
 
 @on_triton
@@ -232,7 +232,7 @@ def test_backward_makes_the_norms_and_the_gates_results_again(lora, kernels, at_
     loss = fused(**inputs).loss
     kernels.calls.clear()
     loss.backward()
-    assert kernels.calls["forward"] >= 2 and kernels.calls["glu"] >= 2
+    assert kernels.calls.remade >= 2 and kernels.calls["glu"] >= 2
     assert {e.applied for e in report(fused) if e.kind == "adapter"} == ({True} if lora else set())
 
 

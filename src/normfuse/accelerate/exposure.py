@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from normfuse.accelerate import marks
+from normfuse.accelerate import foreign, marks
 from normfuse.accelerate.probe import code, stock
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -21,6 +21,7 @@ class _Habits(NamedTuple):
 
     names: set[str]
     has_raw_access: bool
+    has_own_backward: bool
     askers: list[FunctionType]  # those that take an object's class
 
 
@@ -28,9 +29,8 @@ class _Habits(NamedTuple):
 def _habits(kind: type, forward: FunctionType) -> _Habits:
     functions = [] if stock.is_torchs(inspect.unwrap(forward)) else code.reached(forward, kind)
     names = set[str]().union(*map(code.names, functions))
-    return _Habits(
-        names, any(map(code.has_raw_access, functions)), [*filter(code.asks_for_classes, functions)]
-    )
+    raw, own = (any(map(test, functions)) for test in (code.has_raw_access, code.has_own_backward))
+    return _Habits(names, raw, own, [*filter(code.asks_for_classes, functions)])
 
 
 def _habits_of(module: nn.Module) -> _Habits:
@@ -68,8 +68,24 @@ def _classes_named(function: FunctionType, module: nn.Module) -> Iterator[type]:
 
 
 def with_raw_access(modules: Collection[nn.Module]) -> list[nn.Module]:
-    """Those whose code could change a tensor through `.data` or numpy."""
-    return [module for module in modules if _habits_of(module).has_raw_access]
+    """Those whose code could change a tensor through `.data` or numpy, or see it packed."""
+    return [
+        module
+        for module in modules
+        if (habits := _habits_of(module)).has_raw_access
+        or (habits.has_own_backward and "in_features" in vars(module))
+    ]
+
+
+def takes_no_recipe(layer: nn.Module) -> bool:
+    """Whether a linear layer, or anything in it, could tell that a hook packs what it saves."""
+    for module in filter(marks.has_python_forward, layer.modules()):
+        habits, is_inner = _habits_of(module), module is not layer
+        if habits.has_raw_access or habits.has_own_backward:
+            return True
+        if is_inner and foreign.has_unknown_hooks(module):
+            return True
+    return False
 
 
 def shown_to(module: nn.Module, swapped: Collection[nn.Module]) -> Iterator[nn.Module]:

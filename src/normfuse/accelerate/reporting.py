@@ -30,7 +30,7 @@ class Report(tuple[Entry, ...]):
     """One entry for each module and kind. It prints as a summary, then what was left and why."""
 
     def __rich__(self) -> "Group":
-        from rich.console import Group
+        from rich.console import Group, RenderableType
 
         from normfuse.tables import table
 
@@ -44,11 +44,9 @@ class Report(tuple[Entry, ...]):
                 (kind, counts[kind, True], counts[kind, False], "; ".join(filter(None, notes)))
             )
         title = f"{sum(entry.applied for entry in self)} of {len(self)} fused"
-        if all(entry.reason in (_COMPILED, ALREADY) for entry in self) and not all(
-            e.applied for e in self
-        ):
-            title = f"The model is compiled, so `accelerate` changes nothing in it: {title}"
-        tables = [table(title, ("kind", "fused", "left", "note"), summary)]
+        tables: list[RenderableType] = [table(title, ("kind", "fused", "left", "note"), summary)]
+        if {entry.reason for entry in self} - {ALREADY} == {_COMPILED}:
+            tables.insert(0, "The model is compiled, so `accelerate` changes nothing in it.")
 
         left: dict[tuple[str, str], list[str]] = {}
         for name, kind, applied, reason in self:
@@ -98,10 +96,8 @@ def report(model: nn.Module) -> Report:
             elif module in compiled:
                 applied, reason = False, _COMPILED
             elif found.kind not in mark:
-                applied, reason = (
-                    False,
-                    f"accelerate has not run with {walk.KEYWORDS[found.kind]}=True",
-                )
+                keyword = walk.KEYWORDS[found.kind]
+                applied, reason = False, f"accelerate has not run on it with {keyword}=True"
             else:
                 found = _as_it_ran(found, ran)
                 applied, reason = found.is_fused, found.reason
@@ -118,7 +114,7 @@ def _as_it_ran(expected: Finding, ran: dict[str, Finding]) -> Finding:
     if (found := ran.get(expected.kind)) is not None and (found.fusable or expected.is_fused):
         return found._replace(reason=found.reason or expected.reason * expected.is_fused)
     if marks.CALLED in ran and expected.is_fused:
-        return Finding(expected.kind, True, "its calls so far have not suited a kernel", idle=True)
+        return Finding(expected.kind, True, "its last call did not suit a kernel", idle=True)
     return expected
 
 

@@ -21,11 +21,10 @@ from normfuse.accelerate.marks import MARK, Finding, Mark
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Plan, Setting
 from normfuse.accelerate.plan.sites import Site
-from normfuse.accelerate.recognize.callees import forgetting
 from normfuse.accelerate.rewrite import source
 from normfuse.accelerate.rewrite.rehearsal import Stage
 from normfuse.runtime import recompute
-from normfuse.runtime.private import calls, modes, saving
+from normfuse.runtime.private import calls, modes
 
 Forward = Callable[..., Any]
 
@@ -182,10 +181,7 @@ def _enter(original: Any, handler: Handler, plan: Plan) -> Value:
     plan.fused(marks.CALLED)
     function = plan.expression("{}", handler.choose(plan, original) or stock)
     hooked = plan.holds(modes.ANY_HOOK, plan.let("{}.__dict__", plan.module), *modes.GLOBAL_HOOKS)
-    if plan.wants(marks.EXPOSED) or (
-        hooked and plan.holds("{}({})", foreign.has_unknown_hooks, plan.module)
-    ):
-        return plan.call(functools.partial, forgetting, function)
-    if plan.holds("{}(False) and {}()", saving.top_hooks, saving.in_a_checkpoint):
-        return plan.call(functools.partial, recompute.contained, function)
+    is_seen = hooked and plan.holds("{}({})", foreign.has_unknown_hooks, plan.module)
+    if is_seen or plan.wants(marks.EXPOSED) or plan.holds(*recompute.NEEDS_A_SCOPE):
+        return plan.call(functools.partial, recompute.scoped, function)
     return function

@@ -4,6 +4,7 @@
     y = consume(down_proj, h)           # down_proj saves the recipe where it would save h
 
 The recipe stands in for views and casts of h too, and the consumer keeps torch's own backward.
+Recipes exist only inside `scoped`, since code that we have not read may do anything to a tensor.
 """
 
 import functools
@@ -29,10 +30,13 @@ class Recipe(NamedTuple):
     shared: dict[object, list[Any]]
 
 
+_OUTSIDE = object()
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
         self.recipes: dict[int, Recipe] = {}  # by the id of a live result
-        self.pack: object = None  # the outer hook under which they were made
+        self.pack: object = _OUTSIDE  # the innermost pack hook, while recipes hold, or None
 
 
 local = _Local()
@@ -49,8 +53,8 @@ def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any
     """Note that the kernel would give this result."""
     if result.grad_fn is None or not saving.hooks_are_allowed():
         return
-    if (hooks := saving.top_hooks(False)) or local.pack:
-        _follow(hooks)
+    if ((hooks := saving.top_hooks(False)) and hooks[0]) is not local.pack:
+        return
     recipes, kept, versions = local.recipes, [*operands, None, seed], []
     for index, operand in enumerate(operands):
         if operand is None:
@@ -66,47 +70,49 @@ def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any
     recipes[id(result)] = tuple.__new__(Recipe, (kernel, kept, versions, reference, {}))
 
 
-def forget(passed: Any = None) -> Any:
-    """Drop every recipe, before code that may change a tensor where no version counter sees it."""
-    local.recipes.clear()
-    return passed
+# A template for guards, and what fills it: whether a module's call needs a scope of its own.
+NEEDS_A_SCOPE = (
+    "{}() and ({}(False) or (None,))[0] is not {}.pack",
+    *(torch.is_grad_enabled, saving.top_hooks, local),
+)
 
 
-def contained(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that may end a checkpoint. Its result's recipe would keep the operands alive."""
-    result = function(*args, **kwargs)
-    for each in result if type(result) is tuple else (result,):
-        if type(each) is Tensor:
-            local.recipes.pop(id(each if each._base is None else each._base), None)
-    return result
+def scoped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call that no recipe enters or leaves.
+
+    That is the outermost accelerated call, and the first under other hooks, such as a checkpoint's.
+    It is also one whose input or result might be changed where no version counter sees it.
+    """
+    savers, outer, recipes = [], local.pack, local.recipes
+    while (hooks := saving.top_hooks(False)) and type(hooks[0]) is _Saver:
+        savers.append(hooks)
+        saving.pop_hooks()
+    recipes.clear()
+    local.pack = hooks and hooks[0]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        recipes.clear()
+        local.pack = outer
+        while savers:
+            saving.push_hooks(*savers.pop())
 
 
 def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, ...)`, which saves the recipe for x if there is one."""
-    outer, base = saving.top_hooks(False), x if x._base is None else x._base
-    if outer or local.pack:
-        _follow(outer)
+    outer, base, pack = saving.top_hooks(False), x if x._base is None else x._base, local.pack
     recipe = local.recipes.get(id(base))
-    if recipe is None or base._version:
+    if recipe is None or base._version or (outer and outer[0]) is not pack:
         return function(x, *args, **kwargs)
-    saver = _Saver()
+    local.pack = saver = _Saver()
     saver.recipe, saver.x, saver.base, saver.outer = recipe, x, base, outer
     saving.push_hooks(saver, _unpack)
     try:
         return function(x, *args, **kwargs)
     finally:
         saving.pop_hooks()
-        del saver.recipe, saver.x, saver.base  # autograd may hold on to the hook
-
-
-def _follow(hooks: Hooks | None) -> None:
-    """Drop the recipes that were made under other hooks, whose operands are not saved here."""
-    pack: Any = hooks and hooks[0]
-    while type(pack) is _Saver:
-        pack = pack.outer and pack.outer[0]
-    if pack is not local.pack:
-        local.recipes.clear()
         local.pack = pack
+        del saver.recipe, saver.x, saver.base  # autograd may hold on to the hook
 
 
 # What a hook gives autograd is a function that unpacks, and then its arguments.
@@ -127,10 +133,13 @@ class _Saver:
         base, x = tensor if tensor._base is None else tensor._base, self.x
         casts: list[torch.dtype] | None = None
         if base is self.base:
-            casts = [] if tensor.dtype is x.dtype else None
-        elif base.shape == x.shape and base.device == x.device and tensor.dtype is base.dtype:
-            casts = saving.casts_between(x, base) if x.is_contiguous() else None
-        if casts is None or base._version or self.base._version:
+            casts = []
+        elif base.shape == x.shape and base.device == x.device and x.dtype is self.base.dtype:
+            if x.is_contiguous() and base.is_contiguous() and not x.is_neg():
+                casts = saving.casts_between(x, base)
+        if casts is None or tensor.dtype is not base.dtype or tensor.is_neg():
+            return self._kept(tensor)
+        if base._version or self.base._version or id(self.base) not in local.recipes:
             return self._kept(tensor)
         for operand, version in self.recipe.versions:
             if operand._version != version:
@@ -152,7 +161,7 @@ class _Saver:
     def _kept(self, tensor: Tensor) -> Packed:
         if self.outer is not None:
             return self.outer[1], self.outer[0](tensor)
-        # A result would hold its own node. ZeRO-3 counts on a parameter being saved as itself.
+        # A result would hold its own node. ZeRO-3 gives a parameter new data before backward.
         return _checked, tensor if tensor.grad_fn is None else tensor.detach(), tensor._version
 
 

@@ -99,6 +99,7 @@ class Setting(NamedTuple):
     # Whether someone could then see or change that value, other than by arithmetic.
     leaks: Callable[["Plan"], bool] | None = None
     reaches: frozenset[str] = frozenset()  # the takers, and theirs for as far as no child is called
+    sort: str = ""  # its own
 
 
 class Assumed(NamedTuple):

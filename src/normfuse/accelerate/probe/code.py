@@ -5,11 +5,12 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from normfuse.accelerate import foreign
 from normfuse.accelerate.probe import stock
@@ -53,11 +54,23 @@ def reached(function: object, owner: type | None = None) -> list[FunctionType]:
         holders = [m for m in values if isinstance(m, ModuleType) and _is_users(m.__name__)]
         holders += owner.__mro__ if owner else ()  # type: ignore[arg-type]
         values += [vars(holder)[name] for holder in holders for name in own & vars(holder).keys()]
+        values += [kind.forward for kind in _functions_among(values)]
         for value in (getattr(v, "__func__", v) if type(v) is staticmethod else v for v in values):
             if type(value) is FunctionType and value not in found:
                 if value.__globals__ is each.__globals__ or _is_users(stock.home(value)):
                     found.append(value)
     return found
+
+
+def _functions_among(values: Iterable[object]) -> list[Any]:
+    """A user's own autograd Functions."""
+    kinds = (each for each in values if isinstance(each, type) and issubclass(each, Function))
+    return [kind for kind in kinds if _is_users(kind.__module__)]
+
+
+def has_own_backward(function: FunctionType) -> bool:
+    """Whether it names such a Function, whose backward may expect the tensors that it saved."""
+    return "apply" in names(function) and bool(_functions_among(v for _, v in named(function)))
 
 
 def _is_users(module_name: str) -> bool:
@@ -74,21 +87,32 @@ def has_raw_access(function: FunctionType) -> bool:
     """Whether it names `.data` or the like, other than of a parameter."""
     if RAW_ACCESS.isdisjoint(names(function)):
         return False
-    pairs = itertools.pairwise(_instructions(function.__code__))
+    # `weight.data -= x` copies the holder to load from it, and swaps it back up to store.
+    steps = [s for s in _instructions(function.__code__) if s.opname not in ("COPY", "DUP_TOP")]
     return any(
         step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_GLOBAL")
         and step.argval in RAW_ACCESS
-        and holder.argval not in NO_ACTIVATIONS
-        for holder, step in pairs
+        and holder.opname not in ("SWAP", "ROT_TWO")
+        and holder.argrepr.rpartition(" ")[2] not in NO_ACTIVATIONS
+        for holder, step in itertools.pairwise(steps)
     )
 
 
 def asks_for_classes(function: FunctionType) -> bool:
-    """Whether it takes `type(x)` or `x.__class__`."""
+    """Whether it takes `type(x)` or `x.__class__`, for more than its name or a constant."""
     if {"type", "__class__"}.isdisjoint(names(function)):
         return False
-    asked = (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__"))
-    return any((step.opname, step.argval) in asked for step in _instructions(function.__code__))
+    steps = [step for step in _instructions(function.__code__) if step.opname != "PRECALL"]
+    for place, step in enumerate(steps):
+        # The step after `__class__`; or after `type`, a variable and the call.
+        distance = {("LOAD_ATTR", "__class__"): 1, ("LOAD_GLOBAL", "type"): 3}
+        if skipped := distance.get((step.opname, str(step.argval))):
+            *before, user = steps[place : place + skipped + 1]
+            is_called = skipped == 1 or before[-1].opname.startswith("CALL")
+            name = user.argval if user.opname == "LOAD_ATTR" else "__"
+            if not is_called or (name.startswith("__") and name != "__name__"):
+                return True
+    return False
 
 
 def names_its_base_by_its_class(function: FunctionType) -> bool:

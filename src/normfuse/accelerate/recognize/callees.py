@@ -88,14 +88,8 @@ class Callee:
             and child.is_tracked
             and plan.holds("{}({})", foreign.has_unknown_hooks, self.value)
         ):
-            before.insert(0, forgetting)
+            before.insert(0, recompute.scoped)
         return plan.call(*before, x, *self.arguments[:count], **keywords)
-
-
-def forgetting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that shows a hook its input and its result."""
-    recompute.forget()
-    return recompute.forget(function(*args, **kwargs))
 
 
 def callee(plan: Plan, value: Value, arguments: Sequence[Value], keywords: Sequence[str]) -> Callee:

@@ -35,7 +35,7 @@ class Body:
 
     def __init__(
         self,
-        owner: type,
+        owner: Any,
         function: FunctionType,
         matchers: Sequence[Matcher],
         place: int,
@@ -103,7 +103,8 @@ class Body:
         paths = self.links.leaks.get(node)
         leaks = functools.partial(self._may_leak, paths) if paths else None
         waits = node in self.links.waits
-        return Setting(self.takers(node), waits, operands, shared, leaks, self.reaches(node))
+        takers, reaches = self.takers(node), self.reaches(node)
+        return Setting(takers, waits, operands, shared, leaks, reaches, match.sort)
 
     def _may_leak(self, paths: Sequence[Path], plan: Plan) -> bool:
         stores = any(

@@ -245,13 +245,3 @@ def _is_arithmetic(user: ast.AST, use: ast.Name, statement: ast.AST) -> bool:
     if isinstance(user, ast.AugAssign):
         return use is not user.target
     return isinstance(user, ast.BinOp) or getattr(user, "attr", None) in flow.METADATA
-
-
-def is_returned(user: ast.AST, use: ast.Name, statement: ast.AST) -> bool:
-    """Whether the value is only put among a function's results."""
-    if isinstance(user, ast.keyword) and isinstance(statement, ast.Return):
-        return user in getattr(statement.value, "keywords", ())
-    if isinstance(user, ast.Tuple) and isinstance(statement, ast.Assign):  # (logits,) + others
-        return isinstance(statement.value, ast.BinOp) and user is statement.value.left
-    is_part = isinstance(user, (ast.Tuple, ast.Dict)) and user is getattr(statement, "value", None)
-    return isinstance(statement, ast.Return) and (is_part or user is statement)

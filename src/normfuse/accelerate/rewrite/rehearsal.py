@@ -48,7 +48,8 @@ class Stage:
         self._done: dict[tuple[nn.Module, bool], Rehearsal] = {}
 
     def rehearsed(self, module: nn.Module, assumed: Assumed, fed: Fed | None = None) -> "Rehearsal":
-        if (found := self._done.get((module, assumed.hooks))) is None:
+        found = self._done.get((module, assumed.hooks))
+        if found is None or (fed and not found.is_fed):
             self._done[module, assumed.hooks] = found = Rehearsal(self, module, assumed)
             found.run(fed or {})
         return found
@@ -63,8 +64,10 @@ class Rehearsal:
         self.sorts: set[str] = set()  # of the sites that it has
         self.obstacle = ""  # to rewriting its forward
         self.result: Value | None = None  # if that has a recipe
+        self.is_fed = False
 
     def run(self, fed: Fed) -> None:
+        self.is_fed = bool(fed)
         owner, returned = marks.owner_of_forward(type(self._module)), list[Operand]()
         if owner.forward is SEQUENTIAL:
             returned = [fed.get(0, _ANY)]
@@ -135,8 +138,10 @@ class Rehearsal:
                 self.sorts.add(match.sort)
                 results[node] = list(site(node, match))
             if isinstance(node, ast.Call) and (match is None or match.sort == "loss"):
-                children = _values(node.func, self._module, body)[:1]
-                results[node] = [self._child(each, feeds(node)) or _ANY for each in children]
+                last, passed = None, feeds(node)
+                for each in _values(node.func, self._module, body):  # a stack passes its result on
+                    last = self._child(each, {**passed, 0: last} if last else passed)
+                    results[node] = [last or _ANY]
             elif isinstance(node, (ast.Assign, ast.Return)) and node.value:
                 outcomes = results.get(node.value) or cases(node.value)
                 returned += outcomes if isinstance(node, ast.Return) else ()

@@ -14,6 +14,7 @@ from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.rules import branch
 from normfuse.accelerate.rules.branch import ADAPTER as KIND
 from normfuse.accelerate.rules.branch import Branch
+from normfuse.runtime.private.saving import own_view
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,5 +59,5 @@ def on_sum(plan: Plan, left: Operand, right: Operand) -> Operand | None:
 def _updated(y: Tensor, thin: Tensor, weight: Tensor, scaling: float, dtype: torch.dtype) -> Tensor:
     rows, thin = y.view(-1, y.shape[-1]), thin.reshape(-1, thin.shape[-1])
     if y.dtype == dtype:
-        return torch.addmm(rows, thin, weight.t(), alpha=scaling).view(y.shape)
-    return rows.to(dtype).addmm_(thin, weight.t(), alpha=scaling).view(y.shape)
+        return own_view(torch.addmm(rows, thin, weight.t(), alpha=scaling), y.shape)
+    return own_view(rows.to(dtype).addmm_(thin, weight.t(), alpha=scaling), y.shape)

@@ -10,6 +10,9 @@ import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from torch import nn
+
+from normfuse.accelerate import exposure
 from normfuse.accelerate.plan.costs import Work
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Plan
@@ -116,7 +119,7 @@ class Branch(Pending):
         plan.fused(self._reported)
         function, p = self.function, self.dropout_p
         x, bias = self.without_bias(plan)
-        if function != "identity" and not self.linear:
+        if (function != "identity" or self.kind == ADAPTER) and not self.linear:
             x = plan.saved(self.input)
         if function == "relu" and not self.linear:  # stock saves its result, and not its input
             x, function = self.written[0].called(plan, self.input.value), "identity"
@@ -166,8 +169,21 @@ def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
             return waiting_linear(plan, callee, x)
     if linear and callee.child and not callee.child.is_tracked:
         return linear.of(plan, x, linear.bias)
-    consumes = linear.consumes if linear else _consumes(plan, x, None)
+    consumes = linear.consumes if linear else _takes_recipes(plan, callee, x)
     return callee.called(plan, x, [recompute.consume]) if consumes else None
+
+
+def _takes_recipes(plan: Plan, callee: Callee, x: Value) -> bool:
+    """For any other linear layer. One that is swapped looks after itself and its children."""
+    child = callee.child
+    if plan.recipe(x) and not (child and children.mark(plan, child)):
+        if child and children.is_leaf(plan, child):  # whose class tells
+            if exposure.takes_no_recipe(plan.peek(callee.value)):
+                return False
+        elif isinstance(plan.peek(callee.value), nn.Module):
+            if plan.holds("{}({})", exposure.takes_no_recipe, callee.value):
+                return False
+    return _consumes(plan, x, None)
 
 
 def _consumes(plan: Plan, x: Value, weight: Value | None) -> bool:

@@ -55,8 +55,8 @@ def _unless_traced(written: Callable[..., Any], rewritten: Callable[..., Any]) -
     def method(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or recorded():
             return written(*args, **kwargs)
-        if saving.in_a_checkpoint():
-            return recompute.contained(rewritten, *args, **kwargs)
+        if (saving.top_hooks(False) or (None,))[0] is not recompute.local.pack:
+            return recompute.scoped(rewritten, *args, **kwargs)
         return rewritten(*args, **kwargs)
 
     return method

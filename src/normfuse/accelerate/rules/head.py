@@ -9,7 +9,9 @@ only returns are not computed at all.
 """
 
 import ast
+import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +26,7 @@ from normfuse.accelerate.recognize import children
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import Body
-from normfuse.accelerate.rewrite.links import Match, is_returned
+from normfuse.accelerate.rewrite.links import Match
 from normfuse.accelerate.rules import branch
 from normfuse.accelerate.rules.branch import Branch
 from normfuse.accelerate.rules.expressions import TO_A_LOSS
@@ -45,8 +47,16 @@ class Head(Pending):
 
     def compute(self, plan: Plan) -> Value:
         x = self.source.compute(plan)
-        if self.steps and plan.grad and plan.is_large(self.facts):
-            return plan.call(rescaled, x, self.steps, self.source.linear is not None)
+        # A cap saves the logits, which the model then cannot change. But so does the loss.
+        if (
+            self.steps
+            and plan.setting.sort in TO_A_LOSS
+            and plan.grad
+            and plan.is_large(self.facts)
+        ):
+            # Selective checkpointing may keep the product.
+            is_spare = bool(self.source.linear and plan.mode and not plan.mode.is_watched)
+            return plan.call(rescaled, x, self.steps, is_spare)
         for operator, number in self.steps:
             x = plan.expression(
                 "{}.tanh()" if operator == "tanh" else f"{{}}.{operator}({number!r})", x
@@ -62,8 +72,10 @@ class Head(Pending):
             plan.left(NO_LOGITS, "its head is no plain linear layer")
         elif self.holder and plan.setting.leaks and plan.setting.leaks(plan):
             plan.left(NO_LOGITS, "its forward does more with the logits than return them", True)
+        elif plan.grad and (plan.assumed or plan.holds("{}.training", plan.module)):
+            return True
         else:
-            return plan.grad and (bool(plan.assumed) or plan.holds("{}.training", plan.module))
+            plan.left(NO_LOGITS, "its last call was not in training")
         return False
 
 
@@ -125,6 +137,11 @@ def _then(plan: Plan, x: Operand, operator: str, number: Operand | None = None) 
     return replace(x, steps=(*x.steps, Step(operator, value)))
 
 
+def _times(plan: Plan, left: Operand, right: Operand) -> Operand:
+    found = on_product(plan, left, right)
+    return found or plan.expression("({} * {})", plan.value(left), plan.value(right))
+
+
 def _quotient(plan: Plan, x: Operand, number: Value) -> Operand:
     return _then(plan, x, "div", number) or plan.expression("({} / {})", plan.value(x), number)
 
@@ -169,11 +186,12 @@ def _after(plan: Plan, x: Rows, name: str, arguments: Sequence[Value]) -> Rows |
 
 
 def _sliced(plan: Plan, x: Operand, index: Value) -> Operand:
-    """The index has only constant slices, and its last is whole."""
+    """The index has only constant slices."""
     if not (isinstance(x, Head) and x.is_skipped(plan)):
         return plan.expression("{}[{}]", plan.value(x), index)
     like, sliced = x.facts, "{0}({1}, device='meta')[{2}].shape"
-    if not plan.holds("... in {0} and len({0}) <= {1} or len({0}) <= {1}", index, like.ndim):
+    spares_classes = "len({0}) < {1} and ... not in {0} or len({0}) <= {1} and {0}[-1] == {2}"
+    if not plan.holds(spares_classes, index, like.ndim, slice(None)):
         return plan.expression("{}[{}]", plan.value(x), index)
     shape = plan.let(sliced, torch.empty, like.shape, index)
     return Rows(replace(like, shape=shape), x, False, index=index)
@@ -190,15 +208,46 @@ def _takes_tokens(index: ast.expr) -> bool:
     return ast.unparse(parts[-1]) == ":" or (len(parts) == len(slices) == 2)
 
 
+def is_returned(body: Body, user: ast.AST, use: ast.Name, statement: ast.AST) -> bool:
+    """Whether the value is only put among the module's results."""
+    value = getattr(statement, "value", None)
+    if body.function is not inspect.unwrap(body.owner.forward):
+        return False  # the forward may use what its method returns
+    if isinstance(statement, ast.Return) and isinstance(value, ast.Call):
+        maker = body.function.__globals__.get(getattr(value.func, "id", ""))
+        is_record = dataclasses.is_dataclass(maker) or hasattr(maker, "_fields")
+        return user in value.keywords and (is_record or ast.unparse(value.func) == "dict")
+    if isinstance(value, ast.BinOp) and user is value.left and isinstance(user, ast.Tuple):
+        name = flow.assigned(statement)  # output = (logits,) + others
+        uses = (n for n in body.nodes if isinstance(n, ast.Name) and n.id == name)
+        return bool(name) and all(isinstance(n.ctx, ast.Store) or _ends(n, body) for n in uses)
+    return _ends(use, body)
+
+
+def _ends(node: ast.AST, body: Body) -> bool:
+    """Whether it is returned: alone, or in tuples that may be joined or chosen between."""
+    parent = body.parents.get(node)
+    is_joined = isinstance(parent, ast.BinOp) and isinstance(parent.left, ast.Tuple)
+    is_chosen = isinstance(parent, ast.IfExp) and node is not parent.test
+    if parent and (is_joined or is_chosen or isinstance(parent, (ast.Tuple, ast.Dict))):
+        return _ends(parent, body)
+    return isinstance(parent, ast.Return)
+
+
 def match(node: ast.expr, body: Body) -> Match | None:
     def site(decide: Any, arguments: list[ast.expr], x: ast.expr) -> Match:
+        allows = functools.partial(is_returned, body)
         return Match(
-            "logits", decide, arguments, [x], shares=TO_A_LOSS, needs="loss", allows=is_returned
+            "logits", decide, arguments, [x], shares=TO_A_LOSS, needs="loss", allows=allows
         )
 
     match node:
         case ast.BinOp(x, ast.Div(), number):
             return site(_quotient, [x, number], x)
+        case ast.BinOp(ast.Constant(int() | float()) as number, ast.Mult(), x):
+            return site(_times, [number, x], x)
+        case ast.BinOp(x, ast.Mult(), ast.Constant(int() | float()) as number):
+            return site(_times, [x, number], x)
         case ast.Call(ast.Attribute(attr="tanh") as function, [x], []) if flow.is_pure(function):
             return site(_tanh, [function, x], x)
         case ast.Call(ast.Attribute(x, name), arguments, []) if name in _METHODS:

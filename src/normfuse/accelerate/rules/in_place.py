@@ -16,7 +16,7 @@ from normfuse.accelerate.recognize import callees
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import Body
 from normfuse.accelerate.rewrite.links import Match
-from normfuse.accelerate.rules import expressions
+from normfuse.accelerate.rules import expressions, loss
 
 
 def _mark(plan: Plan, x: Value, function: Value) -> Value:
@@ -32,7 +32,8 @@ def _may_save_its_input(plan: Plan, module: nn.Module) -> bool:
     own = (
         isinstance(module, (nn.MultiheadAttention, nn.GroupNorm)) or "Norm" in type(module).__name__
     )
-    return role in ("norm", *callees.GATES) or (own and "Batch" not in type(module).__name__)
+    is_own = own and "Batch" not in type(module).__name__
+    return is_own or role in ("norm", "dropout", *callees.GATES)
 
 
 def match(node: ast.expr, body: Body) -> Match | None:
@@ -41,7 +42,8 @@ def match(node: ast.expr, body: Body) -> Match | None:
     call = body.parents[node]
     call = body.parents[call] if isinstance(call, ast.keyword) else call
     if isinstance(call, ast.Call) and not isinstance(node, ast.Starred):
-        if expressions.may_be_child(call.func, body) or expressions.is_known(call.func):
+        is_known = expressions.is_known(call.func) or loss.is_named(call.func)
+        if is_known or expressions.may_be_child(call.func, body):
             function = ast.copy_location(ast.parse(ast.unparse(call.func), mode="eval").body, node)
             return Match("mark", _mark, [node, function], gives=False)
     return None

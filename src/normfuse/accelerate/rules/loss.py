@@ -22,7 +22,7 @@ from normfuse.accelerate.probe import stock
 from normfuse.accelerate.recognize import callees, children
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import Body
-from normfuse.accelerate.rewrite.links import Effect, Match, is_returned
+from normfuse.accelerate.rewrite.links import Effect, Match
 from normfuse.accelerate.rules import expressions, head
 from normfuse.accelerate.rules.head import KIND, NO_LOGITS, Head, Rows
 from normfuse.runtime.loss.rescaled import factors, rescaled
@@ -160,11 +160,22 @@ def _real(plan: Plan, rows: Rows) -> Value:
 
 
 def _logits(steps: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return rescaled(F.linear(input, weight, bias), steps, True)
+    return rescaled(F.linear(input, weight, bias), steps, False)
 
 
 def _as(logits: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return logits().to(dtype).view(shape)
+
+
+def _new(plan: Plan, kind: Value) -> Value:
+    """`nn.CrossEntropyLoss`, which is often made between the head and the loss."""
+    if plan.holds("{} is {} or not {}", kind, nn.CrossEntropyLoss, plan.waiting):
+        return kind
+    return plan.call(functools.partial, *sites.announcing(plan, None, None), kind)
+
+
+def is_named(function: ast.expr) -> bool:
+    return flow.is_pure(function) and ast.unparse(function).endswith("cross_entropy")
 
 
 def _makes_a_loss(node: ast.expr, body: Body) -> bool:
@@ -182,8 +193,9 @@ def _makes_a_loss(node: ast.expr, body: Body) -> bool:
 
 def match(node: ast.expr, body: Body) -> Match | None:
     def site(decide: Any, arguments: list[ast.expr]) -> Match:
+        allows = functools.partial(head.is_returned, body)
         return Match(
-            "loss", decide, arguments, arguments[1:2], Effect.ANNOUNCED, False, allows=is_returned
+            "loss", decide, arguments, arguments[1:2], Effect.ANNOUNCED, False, allows=allows
         )
 
     match node:
@@ -196,14 +208,11 @@ def match(node: ast.expr, body: Body) -> Match | None:
                 rest = ast.Tuple(args[1:], ast.Load()), ast.Dict(names, [k.value for k in keywords])  # type: ignore[arg-type]
                 arguments = [function, args[0], *(ast.copy_location(each, node) for each in rest)]
                 return site(functools.partial(_transformers, by_keyword), arguments)
+        case ast.Call(function) if _makes_a_loss(node, body) and flow.is_pure(function):
+            return Match("new loss", _new, [function], (), Effect.ANNOUNCED, False, is_callee=True)
         case ast.Call(function, [_, _, *_]) if written := expressions.written_out(node):
-            is_named, is_new = (
-                ast.unparse(function).endswith("cross_entropy"),
-                _makes_a_loss(function, body),
-            )
+            is_new = _makes_a_loss(function, body)
             is_child = expressions.may_be_child(function, body) and flow.root(function) == body.self
-            if (is_named and flow.is_pure(function)) or (
-                len(written[0]) == 2 and (is_new or is_child)
-            ):
+            if is_named(function) or (len(written[0]) == 2 and (is_new or is_child)):
                 return site(functools.partial(_torchs, written[1], is_new), [function, *written[0]])
     return None

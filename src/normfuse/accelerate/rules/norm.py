@@ -48,7 +48,7 @@ class Normed(Pending):
 def alone(plan: Plan, norm: Norm, x: Dense) -> Value | None:
     """The norm's own kernel. None if the module's code is to run."""
     formula = norm.formula
-    if formula.ours or not norm.mark:
+    if formula.ours or not (norm.mark or plan.assumed):
         return None
     in_order = formula.layout == "dense" or plan.in_order(x)
     permuted = "{0}.stride(-1) == 1 and 0 not in {0}.stride()"

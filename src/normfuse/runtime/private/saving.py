@@ -14,12 +14,8 @@ hooks_are_allowed: Callable[[], bool] = _autograd._saved_tensors_hooks_is_enable
 # `saved_tensors_hooks` does the same, in three times as long.
 push_hooks = _autograd._push_saved_tensors_default_hooks
 pop_hooks = _autograd._pop_saved_tensors_default_hooks
-
-
-def in_a_checkpoint() -> bool:
-    """In its forward or in its recomputation, unless it is reentrant."""
-    hooks = top_hooks(False)
-    return getattr(hooks and hooks[0], "__module__", None) == "torch.utils.checkpoint"
+# `view`, for a tensor that nobody else has. Autograd takes the result for no view, as a product's.
+own_view: Callable[[Tensor, torch.Size], Tensor] = torch.ops.aten._unsafe_view.default
 
 
 def casts_between(source: Tensor, result: Tensor) -> list[torch.dtype] | None:
