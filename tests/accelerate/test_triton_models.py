@@ -288,7 +288,7 @@ def test_autocast(name, dtype, kernels, at_any_size, cudas_autocast):
 
 @on_triton
 def test_a_packed_gate_at_the_shipped_sizes(kernels):
-    stock, inputs = text("phi3", 160, hidden_size=64, max_position_embeddings=256)
+    stock, inputs = text("phi3", 128, intermediate_size=1 << 14, max_position_embeddings=128)
     stock, inputs = stock.to(kernels.device), {n: x.to(kernels.device) for n, x in inputs.items()}
     assert_stocks(trained(accelerate(copy.deepcopy(stock)), inputs, 1), trained(stock, inputs, 1))
     assert differentiated() >= {"add_norm", "packed_glu", "rotary"}
@@ -297,11 +297,11 @@ def test_a_packed_gate_at_the_shipped_sizes(kernels):
 @on_triton
 def test_gelu_without_dropout_is_fused_where_that_saves_memory(kernels):
     stock = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64)).to(kernels.device)
-    fused, x, saved = accelerate(copy.deepcopy(stock)), kernels.randn(512, 64), []
+    fused, x, saved = accelerate(copy.deepcopy(stock)), kernels.randn(4096, 64), []
     for model in (fused, stock):
         with SavedBytes([x, *model.parameters()]) as counter:
             model(x)
-        saved.append(counter.total // (512 * 1024 * 4))
+        saved.append(counter.total // (4096 * 1024 * 4))
     assert saved == [1, 2] and kernels.calls == {"activation": 1}
     with torch.no_grad():
         fused(x)
@@ -328,7 +328,7 @@ README = re.search(
 AGAINST_STOCK = """
 from normfuse.runtime.bound import cache
 ran = {{(call.backend, call.operation.KERNEL) for call in cache.values() if call._backwards}}
-assert ran == {{("{backend}", kernel) for kernel in ("norm", "glu", "rotary")}}, ran
+assert ran == {{("{backend}", kernel) for kernel in "{kernels}".split()}}, ran
 ours = [p.grad for p in model.parameters()]
 normfuse.restore(model).zero_grad()
 model(tokens, labels=tokens).loss.backward()
@@ -346,5 +346,8 @@ def test_the_readmes_example_has_stocks_gradients(backend, tmp_path):
         tiny("llama", AutoModelForCausalLM, p=0.0, **sizes).save_pretrained(tmp_path)
         code = code.replace("HuggingFaceTB/SmolLM2-135M", str(tmp_path))
         code = f"import normfuse.backends; normfuse.backends.NATIVE['cpu'] = 'triton'\n{code}"
-    (path := tmp_path / "example.py").write_text(code + AGAINST_STOCK.format(backend=backend))
+    # By a GPU's rules, this gate and these logits are too small.
+    kernels = "norm rotary" if backend == "triton" else "norm rotary glu cross_entropy"
+    check = AGAINST_STOCK.format(backend=backend, kernels=kernels)
+    (path := tmp_path / "example.py").write_text(code + check)
     subprocess.run([sys.executable, path], check=True, env=os.environ | {"TRITON_INTERPRET": "1"})

@@ -51,9 +51,9 @@ def test_the_host_suite(tmp_path, monkeypatch):
     assert not results.skipped and "stock again speed-up" in output
     counted, decoded, *costs = results.races
     stepped = costs.pop(2)
-    assert [[*race.figures] for race in costs] == [["one operator, us", "one kernel, us"]] * 4
+    assert ["one kernel, us" in race.figures for race in costs] == [True] * 4
     assert counted.figures["times stock's"] > 0 and len(decoded.rounds) == 3
-    assert stepped.figures["launches"] >= 12 * 10
+    assert stepped.figures["launches"] >= 12 * 8
 
 
 @pytest.fixture

@@ -51,6 +51,7 @@ class Mark(tuple[str, ...]):
     met_a_mode = False  # whether the last forward went to stock for a function mode
 
     def __init__(self, kinds: Iterable[str] = ()) -> None:
+        self.is_for_backward = {PROTECTION, RECOMPUTE}.issuperset(self)  # and for nothing else
         self.ran: dict[object, tuple[Finding, ...]] = {}  # what each site did last
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

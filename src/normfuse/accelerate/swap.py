@@ -143,14 +143,16 @@ def _outermost(original: Any, forward: Any) -> Any:
 def _forward_for(original: Any, handler: Handler) -> Forward:
     # Bound here, because the function is given other globals below.
     mark, compiling, unfused = MARK, is_dynamo_compiling, handler.unfused
+    has_grad = torch.is_grad_enabled
     entry = Site(functools.partial(_enter, original, handler), 0, Setting())
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if mark in self.__dict__:
-            if not compiling():
-                return entry.run(self.__dict__[mark], self, ())(self, *args, **kwargs)
-            if unfused is not None:
-                return unfused(original.forward, self, *args, **kwargs)
+            if compiling():
+                if unfused is not None:
+                    return unfused(original.forward, self, *args, **kwargs)
+            elif not (kinds := self.__dict__[mark]).is_for_backward or has_grad():
+                return entry.run(kinds, self, ())(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
     # TorchScript compiles the source of the wrapped function, with the globals of this one. And

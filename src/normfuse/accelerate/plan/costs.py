@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 # The host's microseconds for one of torch's operators, and for one of our kernels with its site.
 # By whether a GPU's rules apply, and whether there is a backward. `normfuse bench host` times them.
+# The stand-in driver launches nothing, so a GPU's figures have 4 more for each launch.
 _HOST = {
-    (False, False): (2.5, 5.0),
-    (False, True): (9.0, 45.0),
-    (True, False): (5.0, 15.0),
-    (True, True): (15.0, 75.0),
+    (False, False): (5, 9),
+    (False, True): (13, 85),
+    (True, False): (5 + 4, 16 + 4),
+    (True, True): (14 + 2 * 4, 117 + 3 * 4),
 }
 _GPU_BYTES = 3e6  # a microsecond: an H100's copy
 # In elements, on the CPU and on a GPU. From here, a tensor that need not be saved is worth a pass.
-_WORTH_SAVING = {False: 1 << 17, True: 1 << 21}
+# A recipe costs the host 95 us, and so do an H100's products for this many, with 2,048 outputs.
+_WORTH_SAVING = {False: 1 << 17, True: 1 << 22}
 # In elements of the query. Below this, `nn.MultiheadAttention`'s native path wins in eval mode.
 NATIVE_ATTENTION = 1 << 19
 # The same for a transformers layer, by whether it trains: it is compared with the probed one.

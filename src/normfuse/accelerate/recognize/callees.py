@@ -83,6 +83,8 @@ class Callee:
             if self.in_place:  # a waiting kernel may be about to save it
                 plan.step("{}({})", overwritten.mark, x)
             before[:0] = sites.announcing(plan, *(self.value, x) if trusted else (None, None))
+        elif child and child.is_plain and not child.is_tracked and not through:
+            before = [child.kind.forward, self.value]  # which is all that `__call__` would run
         if (
             child
             and child.is_tracked

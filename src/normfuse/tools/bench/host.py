@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from normfuse import accelerate, backends
-from normfuse.accelerate.marks import fuse_at_any_size
+from normfuse.accelerate.marks import MARK, RAW, Mark, fuse_at_any_size, mark_of
 from normfuse.tools.bench import clocks
 from normfuse.tools.bench.models import twin
 from normfuse.tools.bench.results import OURS, Race
@@ -37,6 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt2": {"n_inner": 128, "bos_token_id": 0, "eos_token_id": 0},
 }
 _COUNTED_TOKENS, _STEP_TOKENS, _NEW_TOKENS = (32, 128), (2, 4), 4
+_RECOMPUTING = f"{OURS}, recomputing"
 _ROUNDS, _QUICK_ROUNDS, _STACKED = 300, 3, 32
 
 
@@ -152,10 +153,11 @@ class _Stack(nn.Module):
 
 def unit_costs(quick: bool, where: str = "on the CPU") -> list[Race]:
     """What one more operator adds to a step, and one more kernel. `accelerate` decides by these."""
-    stacks = {"neither": _Stack(0, 0), "operator": _Stack(1, 0), "kernel": _Stack(0, 1)}
+    stacks = {"neither": _Stack(0, 0), "operator": _Stack(1, 0), "torch's norm": _Stack(0, 1)}
+    stacks["kernel"] = _all_fused(_Stack(0, 1), recomputes=False)
+    stacks["recomputed kernel"] = _all_fused(_Stack(0, 1), recomputes=True)
     for stack in stacks.values():
         nn.init.eye_(stack.fc.weight)
-    fuse_at_any_size(accelerate(stacks["kernel"]))
     x, races = torch.randn(*_STEP_TOKENS, 64), []
 
     def step(stack: _Stack) -> None:
@@ -185,8 +187,9 @@ def steps(quick: bool) -> list[Race]:
 def _step_race(kind: str, driver: StandInDriver, quick: bool) -> Race:
     # With dropout, the CPU's attention is many operators, where a GPU's is one.
     settings = {"attention_probs_dropout_prob": 0.0} if kind == "bert" else {"use_cache": False}
-    models = _contenders(narrow(kind, **settings).train())
-    fuse_at_any_size(models[OURS])
+    stock = narrow(kind, **settings).train()
+    models = {"stock": stock, "stock again": twin(stock), OURS: _all_fused(twin(stock), False)}
+    models[_RECOMPUTING] = _all_fused(twin(stock), recomputes=True)
     tokens = torch.randint(_VOCABULARY, _STEP_TOKENS)
     parameters = list(models["stock"].parameters())
 
@@ -202,9 +205,19 @@ def _step_race(kind: str, driver: StandInDriver, quick: bool) -> Race:
     driver.record = None
     if len(launches) < _LAYERS or backends.failure_on(_CPU):
         raise RuntimeError(f"{kind} made {len(launches)} launches: {backends.failure_on(_CPU)}")
-    share = statistics.median(a / b for a, b in zip(rounds[OURS], rounds["stock"], strict=True))
-    figures = {f"{OURS} time, as a share of stock's": share, "launches": len(launches)}
+    figures: dict[str, float] = {"launches": len(launches)}
+    for name in (OURS, _RECOMPUTING):
+        shares = map(operator.truediv, rounds[name], rounds["stock"])
+        figures[f"{name} time, as a share of stock's"] = statistics.median(shares)
     return Race(f"{kind}, a training step on the stand-in driver, all fused", rounds, figures)
+
+
+def _all_fused(model: Any, recomputes: bool) -> Any:
+    """At the shipped settings, only tensors of millions of elements are recomputed on a GPU."""
+    for module in filter(mark_of, accelerate(model).modules()):
+        vars(module)[MARK] = Mark((*mark_of(module), *([] if recomputes else [RAW])))
+    fuse_at_any_size(model)
+    return model
 
 
 def _kinds(quick: bool) -> list[str]:
