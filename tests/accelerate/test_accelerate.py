@@ -165,7 +165,7 @@ def test_a_stored_pickle_opens(calls, at_any_size):
     assert calls["forward"] == 1
 
 
-def test_a_data_parallel_replica_uses_its_own_parameters(model, x, calls):
+def test_a_data_parallel_replica_uses_its_own_parameters(model, x, calls, at_any_size):
     replica = accelerate(model)[2]._replicate_for_data_parallel()
     replica.weight = torch.zeros(8)
     assert not replica(x).any()

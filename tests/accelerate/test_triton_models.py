@@ -327,7 +327,7 @@ README = re.search(
 )
 AGAINST_STOCK = """
 from normfuse.runtime.bound import cache
-ran = {{(call.backend, call.operation.KERNEL) for call in cache.values() if call._backwards}}
+ran = {{(call.backend, call.operation.KERNEL) for call in cache.values() if call._launchers}}
 assert ran == {{("{backend}", kernel) for kernel in "{kernels}".split()}}, ran
 ours = [p.grad for p in model.parameters()]
 normfuse.restore(model).zero_grad()

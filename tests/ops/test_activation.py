@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from normfuse.ops import dropout
 from normfuse.ops.declaration import KERNEL_DTYPES
-from normfuse.runtime.activation import activate, linear
+from normfuse.runtime.activation import activate, activate_linear
 from normfuse.tools.bench.memory import SavedBytes
 from normfuse.tools.check.oracle import excess
 
@@ -75,7 +75,7 @@ def test_an_mlp_keeps_one_hidden_tensor(native):
     _, exact, leaves = with_mask("gelu", x, bias, 0.5)
     with SavedBytes() as kept:
         torch.manual_seed(1)
-        y = linear(activate(x, bias, "gelu", 0.5), weight, None)
+        y = activate_linear(x, bias, "gelu", 0.5, weight)
     assert x.nbytes <= kept.total < 1.01 * x.nbytes
     wide = weight.detach().double().requires_grad_()
     expected = torch.autograd.grad(F.linear(exact, wide).sin().sum(), (*leaves, wide))
@@ -83,16 +83,10 @@ def test_an_mlp_keeps_one_hidden_tensor(native):
     assert_close(got, expected, rtol=1e-3, atol=1e-3, check_dtype=False)
 
 
-def test_a_result_that_was_changed_in_place_is_kept(native):
-    x, weight = native.randn(4, 8, grad=True), native.randn(3, 8, grad=True)
-    linear(activate(x, None, "gelu", 0.0).mul_(2), weight, None).sum().backward()
-    assert_close(weight.grad, 2 * F.gelu(x).sum(0).expand(3, 8))
-
-
 def test_second_derivatives(native):
     x, weight = native.randn(4, 8, grad=True), native.randn(3, 8, grad=True)
     results = []
-    for y in (linear(activate(x, None, "gelu", 0.0), weight, None), F.linear(F.gelu(x), weight)):
+    for y in (activate_linear(x, None, "gelu", 0.0, weight), F.linear(F.gelu(x), weight)):
         first = torch.autograd.grad(y.sin().sum(), (x, weight), create_graph=True)
         results.append(torch.autograd.grad(sum(g.square().sum() for g in first), (x, weight)))
     assert_close(*results, rtol=1e-4, atol=1e-4)

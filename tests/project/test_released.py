@@ -18,10 +18,10 @@ from normfuse.__main__ import app
 RELEASES = [path.parent for path in Path(__file__).parents[1].glob("released/*/surface.json")]
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
-# Kernel launches in one step, at the shipped sizes. Any other module has one norm.
+# Kernel launches in one step. Any other module has one norm.
 LAUNCHES = {
     "fx": {"forward": 9, "backward": 9},
-    "accelerated": {"forward": 2, "backward": 2},
+    "accelerated": {"forward": 6, "backward": 6},
     "GroupNorm": {"group_norm": 2},
     "accelerated later": {"group_norm": 2, "forward": 2, "backward": 2},
     "fx later": {"group_norm": 2, "glu": 2, "rotary": 6, "forward": 4, "backward": 3},
@@ -33,7 +33,7 @@ def assert_same_values(module, name, release):
     assert_close(step(module, x), values[name], rtol=1e-4, atol=1e-4)
 
 
-def test_pickled_modules_and_graphs_run_on_the_kernels(release, calls):
+def test_pickled_modules_and_graphs_run_on_the_kernels(release, calls, at_any_size):
     for name, module in torch.load(release / "modules.pt", weights_only=False).items():
         calls.clear()
         assert_same_values(module, name, release)

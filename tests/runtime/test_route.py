@@ -25,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
 from normfuse.runtime import bound, route
-from normfuse.runtime.activation import activate, gate_halves, linear
+from normfuse.runtime.activation import activate_linear, gate_halves
 from normfuse.runtime.private import calls as private
 
 forms = pytest.mark.parametrize("form", FORMS)
@@ -150,7 +150,7 @@ def mlp_of(device):
     weights = [torch.randn(shape, device=device) for shape in ((9, 24), (24,), (4, 24), (4,))]
 
     def call(x, first_bias, weight, bias):
-        return (linear(activate(x, first_bias, "gelu", 0.3), weight, bias),)
+        return (activate_linear(x, first_bias, "gelu", 0.3, weight, bias),)
 
     return call, [weight.requires_grad_() for weight in weights]
 
@@ -167,7 +167,7 @@ def test_a_product_that_recomputes_its_input(native, how, watcher):
 
 def test_an_accelerated_mlp_counted_in_forward_alone(calls):
     mlp = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Dropout(0.3), nn.Linear(256, 64))
-    call, x = normfuse.accelerate(mlp), [torch.randn(256, 64, requires_grad=True)]
+    call, x = normfuse.accelerate(mlp), [torch.randn(512, 64, requires_grad=True)]
     expected = step(lambda x: (call(x),), x)
     got = checkpointed(lambda x: (call(x),), x, "non-reentrant", OBSERVERS["flop counter"])
     exactly(got, expected)
@@ -276,7 +276,7 @@ def test_bad_operands_get_the_same_error_cold_and_warm(kernels, form):
     ]
     bad = [(each, error) for each in spoiled if (forget_backends(), error := error_of(each))[1]]
     call(*tensors)
-    name = CASES[form].function if public else "activate"
+    name = CASES[form].function if public else "normfuse"
     for arguments, cold in bad:
         assert error_of(arguments) == cold and f"{name}: " in cold
     assert len(bad) >= 4 * len(tensors)
@@ -317,7 +317,8 @@ def test_a_torch_without_a_private_name():
             torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), x), expected)
             batched = torch.vmap(lambda row: normfuse.add_layer_norm(row, row))(x)
             torch.testing.assert_close(batched, y)
-            sys.modules["normfuse.runtime.operators"]._library._destroy()
+            for module in ("operators", "loss.head"):
+                sys.modules[f"normfuse.runtime.{module}"]._library._destroy()
             for module in [each for each in sys.modules if each.startswith("normfuse")]:
                 del sys.modules[module]"""
     with open(private.__file__) as file:

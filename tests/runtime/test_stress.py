@@ -141,6 +141,7 @@ def test_memory_does_not_grow(total, calls):
     for count in (2000, total):
         for turn in range(count):
             steps[turn % len(steps)]()
+        calls.forwards.clear()
         sizes.append(live_memory())
     heap_bytes, objects = (after - before for before, after in zip(*sizes, strict=True))
     # The smallest leak in any one form would be total / 8 objects, or as many 32-byte chunks.

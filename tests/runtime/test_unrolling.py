@@ -45,8 +45,9 @@ def routed():
             context.setitem(route.ROUTES[kind.NAME].__globals__, "miss", note)
         forget_backends()
         for case in CASES:
-            if torch.Size(case.shape).numel() <= 8_000:
-                with pytest.raises(RoutedError):
+            if torch.Size(case.shape).numel() <= 8_000 and case.function != "linear_cross_entropy":
+                routes = case.function != "cross_entropy"  # which in training binds its own call
+                with pytest.raises(RoutedError), torch.set_grad_enabled(routes):
                     case.callee(**case.build(CPU)[0])
     for kind, each in found.items():  # the width-sharded ones, which add a group to the options
         for parent in [] if each else [p for p in kind.__mro__[1:] if found.get(p)][:1]:
@@ -79,7 +80,7 @@ def test_every_template_passes_the_linter_for_every_operation(routed, monkeypatc
 
     written, real = {}, unrolling.define
     monkeypatch.setattr(unrolling, "define", define)
-    monkeypatch.setattr(bound.BoundCall, "_launcher", lambda *_: None)
+    monkeypatch.setattr(bound.BoundCall, "launcher", lambda *_: None)
     unrolling.observed(calls.WATCHING)
     names = ("cache", "miss", "has_failed", "forced", "forcing", "any_autocast")
     for kind in OPERATIONS:

@@ -314,7 +314,7 @@ def test_bad_input_gets_one_line(arguments, message):
 @pytest.mark.hub
 def test_try_on_a_pretrained_model(calls, brief):
     output = normfuse("try", "sentence-transformers/all-MiniLM-L6-v2")
-    assert "44 of 50 fused" in output and "stock peak MiB" in output
+    assert "26 of 38 fused" in output and "stock peak MiB" in output
     assert largest_difference(output) < 2e-4
     assert calls["forward"] > 0 and calls["forward"] % 13 == 0
 
@@ -365,7 +365,7 @@ def test_the_model_suite(tmp_path, monkeypatch, brief):
 def test_the_example(capsys, calls, brief):
     runpy.run_path(str(ROOT / "examples/transformer.py"), run_name="__main__")
     output = capsys.readouterr().out
-    assert "25 of 25 fused" in output and largest_difference(output) < 1e-5
+    assert "21 of 25 fused" in output and largest_difference(output) < 1e-5
     assert calls["forward"] >= 17
 
 

@@ -39,7 +39,7 @@ def test_glue_leaves_out_the_products(at_any_size, monkeypatch, calls):
     assert [bool(glue._HEAVY.search(name)) for name in names] == [True, True, False, False]
 
 
-def test_a_jobs_peak_lies_in_the_logits_with_checkpointing(monkeypatch, calls):
+def test_a_jobs_peak_falls_with_and_without_checkpointing(monkeypatch, calls):
     monkeypatch.setattr(jobs, "_ROUNDS", 2)
     monkeypatch.setattr(jobs, "_TOKENS", (1, 128))
     monkeypatch.setitem(jobs._SIZES, "num_hidden_layers", 4)
@@ -47,7 +47,7 @@ def test_a_jobs_peak_lies_in_the_logits_with_checkpointing(monkeypatch, calls):
         workloads.race(name, CPU, False).figures["normfuse peak, % of stock's"]
         for name in ("job-lora", "job-lora-checkpointing")
     )
-    assert kept < 97 < recomputed <= 100 and calls["glu"]
+    assert kept < 70 and recomputed < 50 and calls["glu"]
 
 
 def test_the_limit_replaces_kernels_only_while_it_is_measured():

@@ -17,7 +17,7 @@ NEARLY_NONE = 1e-12  # a rate that takes the dropout path and drops nothing
 # Kinds that are not reported. The module changes a child's input in place; code that sees its
 # inputs and results might change them through `.data`; or its own code might.
 PROTECTION, EXPOSED, RAW = "in_place", "exposed", "raw_access"
-RECOMPUTE = "recompute"  # it has a linear layer that is given a norm's result
+RECOMPUTE = "recompute"  # it has a linear layer whose input backward can make again
 CALLED, DROPOUT = "called", "dropout"  # these are only noted
 
 

@@ -83,7 +83,7 @@ def accelerate(
         raise ValueError("accelerate: logits=False needs loss=True")
     wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
     wanted |= {marks.PROTECTION} if wanted else set()
-    wanted |= {marks.RECOMPUTE} if norms else set()
+    wanted |= {marks.RECOMPUTE} if norms or mlp else set()
     changes: dict[nn.Module, tuple[str, set[str]]] = {}
 
     def add(module: nn.Module, handler: str, *kinds: str) -> None:

@@ -67,4 +67,4 @@ def linear_gelu_forward(
     hidden = F.linear(input, weight1, bias1)
     if torch.compiler.is_compiling() or recorded() or not is_supported(hidden):
         return F.linear(F.gelu(hidden), weight2, bias2)
-    return activation.linear(activation.activate(hidden, None, "gelu", 0.0), weight2, bias2)
+    return activation.activate_linear(hidden, None, "gelu", 0.0, weight2, bias2)

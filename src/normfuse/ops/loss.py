@@ -25,7 +25,7 @@ class CrossEntropy(Operation):
 
     NAME = KERNEL = "cross_entropy"
     OPERANDS = (Operand("input"), Operand("target", per="row", broadcasts=True))
-    KEY = "input.shape[-1], target.shape == input.shape[:-1]"
+    KEY = "input.shape[-1], target.shape == input.shape[:-1], type({ignore_index})"
 
     class Options(NamedTuple):
         ignore_index: Any = -100

@@ -14,29 +14,30 @@ from normfuse.runtime.watchers import Watcher, watcher_of
 
 def activate(input: Tensor, bias: Tensor | None, function: str, dropout_p: float) -> Tensor:
     """`dropout(function(input + bias))`."""
-    return _run(Kernel(Activation, (function, dropout_p), routed=True), dropout_p, input, bias)
+    result: Tensor = Kernel(Activation, (function, dropout_p), routed=True).run(input, bias)
+    return result
 
 
 def gate_halves(packed: Tensor, function: str, gate_first: bool) -> Tensor:
     """`function(gate) * up`, for the two halves of a tensor's last dimension."""
-    return _run(Kernel(PackedGlu, (function, gate_first), routed=True), 0.0, packed)
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. If `input` is one of those results, backward makes it again."""
-    if _is_traced(input):
-        return F.linear(input, weight, bias)
-    result: Tensor = recompute.consume(F.linear, input, weight, bias)
+    result: Tensor = Kernel(PackedGlu, (function, gate_first), routed=True).run(packed)
     return result
 
 
-def _run(kernel: Kernel, dropout_p: float, *operands: Tensor | None) -> Tensor:
-    if _is_traced(*operands):
-        result: Tensor = kernel.run(*operands)
+def activate_linear(
+    input: Tensor, bias: Tensor | None, function: str, dropout_p: float, *linear: Tensor | None
+) -> Tensor:
+    """`F.linear(activate(...), *linear)`. Backward makes the activation's result again."""
+    kernel = Kernel(Activation, (function, dropout_p), routed=True)
+
+    def both() -> Tensor:
+        seed = dropout.draw_seed(input.device) if dropout_p else None
+        result: Tensor = recompute.consume(
+            F.linear, recompute.made(kernel, seed, input, bias), *linear
+        )
         return result
-    device = next(each.device for each in operands if each is not None)
-    return recompute.made(kernel, dropout.draw_seed(device) if dropout_p else None, *operands)
 
-
-def _is_traced(*tensors: Tensor | None) -> bool:
-    return torch.compiler.is_dynamo_compiling() or watcher_of(tensors)[0] == Watcher.TRACER
+    if torch.compiler.is_dynamo_compiling() or watcher_of((input, bias))[0] == Watcher.TRACER:
+        return F.linear(kernel.run(input, bias), *linear)  # type: ignore[arg-type]
+    result: Tensor = recompute.scoped(both)
+    return result

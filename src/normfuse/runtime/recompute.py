@@ -25,7 +25,9 @@ class Recipe(NamedTuple):
     kernel: Kernel
     operands: list[Any]  # with `out` and the seed. One that has a recipe of its own is that recipe
     versions: list[tuple[Tensor, int]]  # of the operands, when the tensor was made
-    result: weakref.ref[Tensor]
+    storage: weakref.ref[torch.UntypedStorage]  # of the result, which is contiguous
+    shape: torch.Size
+    dtype: torch.dtype
     # By the casts: how many consumers are yet to need that tensor, and it, once it has been made.
     shared: dict[object, list[Any]]
 
@@ -35,7 +37,8 @@ _OUTSIDE = object()
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.recipes: dict[int, Recipe] = {}  # by the id of a live result
+        # By the id of a live storage, since ZeRO-3 and FSDP pass on aliases of a module's result.
+        self.recipes: dict[int, Recipe] = {}
         self.pack: object = _OUTSIDE  # the innermost pack hook, while recipes hold, or None
 
 
@@ -61,13 +64,23 @@ def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any
             continue
         if operand.ndim == 1 and index:  # a parameter, which FSDP may free before it is needed
             kept[index] = operand.detach().clone()
-        elif not index and id(operand) in recipes and not operand._version:
-            kept[index] = inner = recipes[id(operand)]
+        elif not index and (inner := _recipe_of_all(operand)):
+            kept[index] = inner
             versions += inner.versions
         else:
             versions.append((operand, operand._version))
-    reference = weakref.ref(result, functools.partial(recipes.pop, id(result)))
-    recipes[id(result)] = tuple.__new__(Recipe, (kernel, kept, versions, reference, {}))
+    key = id(storage := result.untyped_storage())
+    reference = weakref.ref(storage, functools.partial(recipes.pop, key))
+    fields = kernel, kept, versions, reference, result.shape, result.dtype, {}
+    recipes[key] = tuple.__new__(Recipe, fields)
+
+
+def _recipe_of_all(x: Tensor) -> Recipe | None:
+    """If x is the whole of a result."""
+    recipe = local.recipes.get(id(x.untyped_storage()))
+    if recipe is None or x._version or x.shape != recipe.shape or x.dtype is not recipe.dtype:
+        return None
+    return recipe if x.is_contiguous() else None
 
 
 # A template for guards, and what fills it: whether a module's call needs a scope of its own.
@@ -100,19 +113,21 @@ def scoped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, ...)`, which saves the recipe for x if there is one."""
-    outer, base, pack = saving.top_hooks(False), x if x._base is None else x._base, local.pack
-    recipe = local.recipes.get(id(base))
-    if recipe is None or base._version or (outer and outer[0]) is not pack:
+    outer, key, pack = saving.top_hooks(False), id(x.untyped_storage()), local.pack
+    recipe = local.recipes.get(key)
+    if recipe is None or x._version or x.dtype is not recipe.dtype:
+        return function(x, *args, **kwargs)
+    if (outer and outer[0]) is not pack:
         return function(x, *args, **kwargs)
     local.pack = saver = _Saver()
-    saver.recipe, saver.x, saver.base, saver.outer = recipe, x, base, outer
+    saver.recipe, saver.x, saver.key, saver.outer = recipe, x, key, outer
     saving.push_hooks(saver, _unpack)
     try:
         return function(x, *args, **kwargs)
     finally:
         saving.pop_hooks()
         local.pack = pack
-        del saver.recipe, saver.x, saver.base  # autograd may hold on to the hook
+        del saver.recipe, saver.x  # autograd may hold on to the hook
 
 
 # What a hook gives autograd is a function that unpacks, and then its arguments.
@@ -122,24 +137,26 @@ Packed = tuple[Any, ...]
 class _Saver:
     """The pack hook around one consumer. Only the innermost hook runs, so it calls the outer."""
 
-    __slots__ = ("base", "outer", "recipe", "x")
+    __slots__ = ("key", "outer", "recipe", "x")
 
     recipe: Recipe
     x: Tensor
-    base: Tensor
+    key: int
     outer: Hooks | None
 
     def __call__(self, tensor: Tensor) -> Packed:
         base, x = tensor if tensor._base is None else tensor._base, self.x
         casts: list[torch.dtype] | None = None
-        if base is self.base:
-            casts = []
-        elif base.shape == x.shape and base.device == x.device and x.dtype is self.base.dtype:
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+            pass
+        elif id(tensor.untyped_storage()) == self.key:
+            casts = [] if tensor.dtype is x.dtype else None
+        elif base.shape == x.shape and base.device == x.device and tensor.dtype is base.dtype:
             if x.is_contiguous() and base.is_contiguous() and not x.is_neg():
                 casts = saving.casts_between(x, base)
-        if casts is None or tensor.dtype is not base.dtype or tensor.is_neg():
+        if casts is None or tensor.is_neg() or tensor._version or x._version:
             return self._kept(tensor)
-        if base._version or self.base._version or id(self.base) not in local.recipes:
+        if self.key not in local.recipes:
             return self._kept(tensor)
         for operand, version in self.recipe.versions:
             if operand._version != version:

@@ -46,14 +46,14 @@ def stage() -> Stage:
 
 
 def rehearsed(module: nn.Module, place: Place, hooks: bool = False) -> Rehearsal:
-    return place.stage.rehearsed(module, Assumed(place.dtype, place.on_gpu, hooks, {}))
+    return place.stage.rehearsed(module, Assumed(place.dtype, place.on_gpu, hooks, set()))
 
 
 def examine(module: nn.Module, place: Place) -> list[Finding]:
     if is_leaf(module):
         return []
     plan, bare = (
-        Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, {})),
+        Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, set())),
         rehearsed(module, place),
     )
     kinds = (

@@ -42,7 +42,8 @@ def fewest(work: Work, on_gpu: bool, training: bool, itemsize: int) -> float:
     if on_gpu:
         # The host's extra time hides behind the device's, in which each operator reads and writes
         # a tensor, and in backward reads two and writes one.
-        hiding = extra * _GPU_BYTES / (max(work.operators, 1) * (5 if training else 2) * itemsize)
+        moved = work.operators * (5 if training else 2) * itemsize
+        hiding = extra * _GPU_BYTES / moved if work.operators > 1 else math.inf  # one is as fast
     else:
         gain = work.nanoseconds * (2 if training else 1) / 1000
         hiding = extra / gain if gain else math.inf

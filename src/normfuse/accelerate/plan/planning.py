@@ -15,7 +15,6 @@ from normfuse.accelerate.plan import costs, devices, overwritten
 from normfuse.accelerate.plan.guards import UNKNOWN, Guard, Value
 from normfuse.ops import dropout
 from normfuse.ops.declaration import KERNEL_DTYPES, Operation
-from normfuse.ops.norm import Norm
 from normfuse.runtime import recompute
 from normfuse.runtime.kernels import Kernel, Kernels
 from normfuse.runtime.private import calls, modes
@@ -108,12 +107,7 @@ class Assumed(NamedTuple):
     dtype: torch.dtype
     on_gpu: bool
     hooks: bool  # whether the children's hooks count
-    remade: dict[str, str]  # by expression: the kind of work whose recipe its value would have
-
-
-class Bound(NamedTuple):
-    kind: type[Operation]
-    value: Value  # the `Kernel`
+    remade: set[str]  # the expressions whose values would have recipes
 
 
 class Plan(Guard):
@@ -251,19 +245,13 @@ class Plan(Guard):
     def trains(self, *tensors: Value | None) -> bool:
         return self.grad and any(t and self.holds("{}.requires_grad", t) for t in tensors)
 
-    def recipe(self, x: Value) -> str | None:
-        """The kind of work by whose recipe x can be made again, if it can."""
+    def has_recipe(self, x: Value) -> bool:
+        """Whether backward can make it again."""
         if self.assumed:
-            return self.assumed.remade.get(x.text)
-        key = f"id({modes.BASE})"
-        if not self.holds(
-            f"{{1}}.recipes and type({{0}}) is {{2}} and {key} in {{1}}.recipes",
-            x,
-            recompute.local,
-            Tensor,
-        ):
-            return None
-        return _kind_of(self.fixed(f"{{1}}.recipes[{key}].kernel.kind", x, recompute.local))
+            return x.text in self.assumed.remade
+        is_plain = "{0}.recipes and type({1}) is {2} and {1}.layout is {3}"
+        question = is_plain + " and id({1}.untyped_storage()) in {0}.recipes"
+        return self.holds(question, recompute.local, x, Tensor, torch.strided)
 
     # ---- Kernels
 
@@ -298,37 +286,33 @@ class Plan(Guard):
             return self.call(overwritten.safe_to_save, x.value)
         return x.value
 
-    def kernel(self, kind: type[Operation], options: Sequence[object], rows: Facts | None) -> Bound:
+    def kernel(self, kind: type[Operation], options: Sequence[object], rows: Facts | None) -> Value:
         """Give `rows` if the guard fixes all of the route's key but their width."""
         if rows is None or (self.mode and self.mode.is_watched):
-            return Bound(kind, self.expression("{}", Kernel(kind, tuple(options), routed=True)))
-        return Bound(kind, self.expression("{}[{}[-1]]", Kernels(kind, tuple(options)), rows.shape))
+            return self.expression("{}", Kernel(kind, tuple(options), routed=True))
+        return self.expression("{}[{}[-1]]", Kernels(kind, tuple(options)), rows.shape)
 
-    def run(self, kernel: Bound, *operands: Value | None) -> Value:
-        return self.call(self.expression("{}.run", kernel.value), *operands, None, None)
+    def run(self, kernel: Value, *operands: Value | None) -> Value:
+        return self.call(self.expression("{}.run", kernel), *operands, None, None)
 
     def remade(
-        self, kernel: Bound, x: Facts, *operands: Value | None, drops: bool = False
+        self, kernel: Value, x: Facts, *operands: Value | None, drops: bool = False
     ) -> Value:
         """The same, and a linear layer that is given the result saves the operands in its place."""
         if not self.is_worth_remaking(x):
             return self.run(kernel, *operands)
         seed = self.call(dropout.draw_seed, x.device) if drops else None
-        return self._has_recipe(self.call(recompute.made, kernel.value, seed, *operands), kernel)
+        return self._with_recipe(self.call(recompute.made, kernel, seed, *operands))
 
-    def remember(self, result: Value, kernel: Bound, *operands: Value | None) -> Value:
+    def remember(self, result: Value, kernel: Value, *operands: Value | None) -> Value:
         """For the result of another kernel, which this one would give again."""
-        self.step(
-            "{}",
-            self.call(
-                recompute.remember, result := self.once(result), kernel.value, None, *operands
-            ),
-        )
-        return self._has_recipe(result, kernel)
+        result = self.once(result)
+        self.step("{}", self.call(recompute.remember, result, kernel, None, *operands))
+        return self._with_recipe(result)
 
-    def _has_recipe(self, result: Value, kernel: Bound) -> Value:
+    def _with_recipe(self, result: Value) -> Value:
         if self.assumed:
-            self.assumed.remade[result.text] = _kind_of(kernel.kind)
+            self.assumed.remade.add(result.text)
         return result
 
     # ---- For `report` and `verify`
@@ -352,10 +336,6 @@ class Plan(Guard):
         if (drops := self.fixed("{}.drops", self.mark)) is not None:
             self.fused(marks.DROPOUT)
         return marks.NEARLY_NONE * bool(drops)
-
-
-def _kind_of(operation: type[Operation]) -> str:
-    return marks.RECOMPUTE if issubclass(operation, Norm) else "mlp"
 
 
 def _watcher() -> str:

@@ -47,7 +47,7 @@ def child(plan: Plan, value: Value, owner: type | None = None) -> Child | None:
         return Child(value, state, kind, plan.fixed("{}.forward", owner), True)
     plan.fixed("{}.forward", kind)
     forward = plan.fixed("{}.forward", marks.owner_of_forward(kind))
-    plain = plan.holds("{}.__call__ is {}.__call__", kind, nn.Module)
+    plain = plan.holds("{}.__call__ is {}", kind, modes.CALL)
     if (plan.assumed and not plan.assumed.hooks) or not plan.holds(
         modes.ANY_HOOK, state, *modes.GLOBAL_HOOKS
     ):

@@ -44,7 +44,7 @@ class Stage:
     """The rehearsals of one model. A parent's leads to those of the children that it calls."""
 
     def __init__(self, call: sites.Decide) -> None:
-        self.call, self.remade = call, dict[str, str]()
+        self.call, self.remade = call, set[str]()
         self._done: dict[tuple[nn.Module, bool], Rehearsal] = {}
 
     def rehearsed(self, module: nn.Module, assumed: Assumed, fed: Fed | None = None) -> "Rehearsal":
@@ -139,6 +139,8 @@ class Rehearsal:
                 results[node] = list(site(node, match))
             if isinstance(node, ast.Call) and (match is None or match.sort == "loss"):
                 last, passed = None, feeds(node)
+                if node.args and getattr(body.matches.get(node.args[0]), "sort", "") == "delegate":
+                    results[node] = results.get(node.args[0], [])  # as chunking calls that method
                 for each in _values(node.func, self._module, body):  # a stack passes its result on
                     last = self._child(each, {**passed, 0: last} if last else passed)
                     results[node] = [last or _ANY]
@@ -153,12 +155,12 @@ class Rehearsal:
     def _call(self, decide: sites.Decide, setting: Setting, arguments: list[Any]) -> Any:
         result, child = self._decided(decide, setting, arguments), self._live.get(arguments[0].text)
         x = self._remade(arguments[1:2])
-        if x and isinstance(child, nn.Module):  # this site then looks for the child's hooks
-            self.findings.append(Finding(marks.PROTECTION, True))
         return self._child(child, {0: x} if x else {}) or result
 
     def _child(self, child: object, fed: Fed) -> Value | None:
         """Its result, if that would have a recipe."""
+        if fed and isinstance(child, nn.Module):  # recipes pass only within a swapped module
+            self.findings.append(Finding(marks.PROTECTION, True))
         if isinstance(child, nn.Module) and marks.has_python_forward(child) and not is_leaf(child):
             return self._stage.rehearsed(child, self._assumed, fed).result
         return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from normfuse.accelerate import exposure
+from normfuse.accelerate import exposure, marks
 from normfuse.accelerate.plan.costs import Work
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Plan
@@ -106,7 +106,8 @@ class Branch(Pending):
         else:
             # torch's own GELU runs at memory speed. What is left to win is memory.
             operators = self.written[0].operators if function != "identity" else 0
-            work = Work(operators, 0.3 * max(operators - 1, 0.03), saves=is_gelu)
+            saves = is_gelu and (p > 0 or self.trains(plan))
+            work = Work(operators, 0.3 * max(operators - 1, 0.03), saves)
             return plan.pays(kind, self.facts, work.plus(DROPOUT) if p else work, drops=p > 0)
         return False
 
@@ -125,7 +126,7 @@ class Branch(Pending):
             x, function = self.written[0].called(plan, self.input.value), "identity"
         kernel = plan.kernel(Activation, (function, p), self.facts)
         keeps = self.function != "identity" or self.is_saved
-        if keeps or (not (self.linear or self.input.is_fresh) and plan.recipe(x)):
+        if keeps or (not (self.linear or self.input.is_fresh) and plan.has_recipe(x)):
             return plan.remade(kernel, self.facts, x, bias, drops=p > 0)
         return plan.run(kernel, x, bias)
 
@@ -176,7 +177,7 @@ def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
 def _takes_recipes(plan: Plan, callee: Callee, x: Value) -> bool:
     """For any other linear layer. One that is swapped looks after itself and its children."""
     child = callee.child
-    if plan.recipe(x) and not (child and children.mark(plan, child)):
+    if plan.has_recipe(x) and not (child and children.mark(plan, child)):
         if child and children.is_leaf(plan, child):  # whose class tells
             if exposure.takes_no_recipe(plan.peek(callee.value)):
                 return False
@@ -188,10 +189,11 @@ def _takes_recipes(plan: Plan, callee: Callee, x: Value) -> bool:
 
 def _consumes(plan: Plan, x: Value, weight: Value | None) -> bool:
     """Whether the layer would save x, which has a recipe. A frozen one saves no input."""
-    kind = plan.recipe(x)
-    if not kind or (weight and not plan.assumed and not plan.holds("{}.requires_grad", weight)):
+    if not plan.has_recipe(x):
         return False
-    plan.fused(kind)
+    if weight and not plan.assumed and not plan.holds("{}.requires_grad", weight):
+        return False
+    plan.fused(marks.RECOMPUTE)
     return True
 
 

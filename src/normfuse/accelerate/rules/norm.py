@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from normfuse.accelerate.marks import Finding
 from normfuse.accelerate.plan.guards import Value
-from normfuse.accelerate.plan.planning import TOO_SMALL, Bound, Dense, Facts, Operand, Pending, Plan
+from normfuse.accelerate.plan.planning import TOO_SMALL, Dense, Facts, Operand, Pending, Plan
 from normfuse.accelerate.recognize import norms
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.norms import Norm
@@ -65,7 +65,7 @@ def alone(plan: Plan, norm: Norm, x: Dense) -> Value | None:
     return plan.remade(kernel(plan, norm, x), x, *operands)
 
 
-def kernel(plan: Plan, norm: Norm, x: Facts) -> Bound:
+def kernel(plan: Plan, norm: Norm, x: Facts) -> Value:
     formula = norm.formula
     options = norm.columns, formula.center, formula.eps, *norm.options, formula.out_dtype, False
     return plan.kernel(PlainNorm, options, x)

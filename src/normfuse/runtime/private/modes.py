@@ -25,10 +25,10 @@ ANY_HOOK = " or ".join(
     ]
 )
 GLOBAL_HOOKS = [getattr(_module, f"_global_{kind}_hooks", True) for kind in _KINDS]
+# `nn.Module.__call__`, unless that is patched, as it is while fx traces.
+CALL = vars(nn.Module).get("_wrapped_call_impl")
 CHILDREN = "{0}['_modules']"
 REGISTRIES = ("{0}['_parameters']", "{0}['_buffers']", CHILDREN)
-# For a tensor: the one that it is a view of, or else itself.
-BASE = "({0} if {0}._base is None else {0}._base)"
 
 
 def changes_functions() -> bool:
