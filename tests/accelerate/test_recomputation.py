@@ -227,7 +227,7 @@ def test_a_real_layers_projections_are_given_recipes(kind, at_any_size, calls):
     y = model(torch.randn(2, 3, 32, 32) if kind == "vit" else torch.randint(60, (2, 8)))[0]
     calls.clear()
     y.sum().backward()
-    assert calls.remade == (3 if kind == "bert" else 4)  # two layers. BERT's last norm feeds none
+    assert calls.remade == 4
 
 
 # ---- What a recipe must not hide

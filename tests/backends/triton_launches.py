@@ -24,7 +24,8 @@ from triton.compiler import CompiledKernel
 
 import normfuse
 from normfuse import backends
-from normfuse.accelerate.plan import devices
+from normfuse.accelerate.marks import fuse_at_any_size
+from normfuse.accelerate.plan import devices, sites
 from normfuse.backends.triton import launcher
 from normfuse.runtime import bound
 from normfuse.tools.bench.stand_in import DEVICES, StandInDriver
@@ -262,7 +263,9 @@ def accelerated():
     for name, compiler in (("working", Uncompiled), ("broken", broken)):
         use_compiler(compiler)
         devices._obstacles.clear()
+        sites.forget_decisions()
         (entry,) = normfuse.report(model := normfuse.accelerate(torch.nn.LayerNorm(8)))
+        fuse_at_any_size(model)
         counts.clear()
         node = type(model(torch.ones(2, 8)).grad_fn).__name__
         found[name] = [counts["launches"], node, entry.applied, entry.reason]

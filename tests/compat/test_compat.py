@@ -441,7 +441,7 @@ def test_antmmf_keeps_dropouts(calls):
     fused, x = antmmf.replace_linear_gelu(mlp(0.25, 0.5), "root"), torch.randn(4096, 8)
     assert fused[0](x).eq(0).float().mean().item() == pytest.approx(0.25, abs=0.01)
     assert fused(x).eq(0).float().mean().item() == pytest.approx(0.5, abs=0.02)
-    assert calls["activation"] == 3
+    assert calls["activation"] == 2  # the last dropout follows no activation, and is torch's
 
 
 def test_antmmf_keeps_norms_state_and_attentions_arguments(native, at_any_size):

@@ -21,9 +21,9 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: fol
 # Kernel launches in one step. Any other module has one norm.
 LAUNCHES = {
     "fx": {"forward": 9, "backward": 9},
-    "accelerated": {"forward": 6, "backward": 6},
+    "accelerated": {"forward": 6, "backward": 6, "activation": 6},
     "GroupNorm": {"group_norm": 2},
-    "accelerated later": {"group_norm": 2, "forward": 2, "backward": 2},
+    "accelerated later": {"group_norm": 2, "forward": 1, "backward": 1, "glu": 3, "rotary": 2},
     "fx later": {"group_norm": 2, "glu": 2, "rotary": 6, "forward": 4, "backward": 3},
 }
 

@@ -134,7 +134,10 @@ class Site:
     def _planned(self, plan: Plan) -> Value:
         arguments = [*map(Value, self._arguments)]
         met = [self._met(plan, index, each) for index, each in enumerate(arguments)]
-        operands, key = [operand for operand, _ in met], object.__hash__(self)
+        # In a loop, one site calls children of several classes. The report keeps the last of each.
+        child = type(plan.live.get("a0"))
+        operands = [operand for operand, _ in met]
+        key = hash((self, issubclass(child, nn.Module) and child))
         try:
             for each in operands:
                 if isinstance(each, Pending) and each.holder and not each.SHARES:

@@ -117,7 +117,6 @@ class Branch(Pending):
         return self.kind if self.function != "identity" or self.is_saved else None
 
     def _fused(self, plan: Plan) -> Value:
-        plan.fused(self._reported)
         function, p = self.function, self.dropout_p
         x, bias = self.without_bias(plan)
         if (function != "identity" or self.kind == ADAPTER) and not self.linear:
@@ -125,8 +124,8 @@ class Branch(Pending):
         if function == "relu" and not self.linear:  # stock saves its result, and not its input
             x, function = self.written[0].called(plan, self.input.value), "identity"
         kernel = plan.kernel(Activation, (function, p), self.facts)
-        keeps = self.function != "identity" or self.is_saved
-        if keeps or (not (self.linear or self.input.is_fresh) and plan.has_recipe(x)):
+        if self._reported or (not (self.linear or self.input.is_fresh) and plan.has_recipe(x)):
+            plan.fused(self.kind)
             return plan.remade(kernel, self.facts, x, bias, drops=p > 0)
         return plan.run(kernel, x, bias)
 
