@@ -71,7 +71,7 @@ def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any
             versions.append((operand, operand._version))
     key = id(storage := result.untyped_storage())
     reference = weakref.ref(storage, functools.partial(recipes.pop, key))
-    fields = kernel, kept, versions, reference, result.shape, result.dtype, {}
+    fields: Any = kernel, kept, versions, reference, result.shape, result.dtype, {}
     recipes[key] = tuple.__new__(Recipe, fields)
 
 
