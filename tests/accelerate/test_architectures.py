@@ -19,10 +19,7 @@ from transformers.models.auto.modeling_auto import (
 from normfuse import accelerate, report, verify
 from normfuse.accelerate.probe.running import distance, noise
 
-pytestmark = [
-    pytest.mark.usefixtures("at_any_size"),
-    pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::FutureWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::FutureWarning")
 
 QUICK = "bert roberta modernbert llama qwen3 gemma2 mixtral gpt2 opt gpt_neox t5 bart vit".split()
 SLOW = """
@@ -99,7 +96,7 @@ def checkpointed_step(model, inputs):
 @pytest.mark.parametrize(
     "kind", [*QUICK, *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW)]
 )
-def test_an_architecture(kind, attention, calls):
+def test_an_architecture(kind, attention, calls, at_any_size):
     stock = tiny(kind, attn_implementation=attention)
     fused, inputs = accelerate(copy.deepcopy(stock)), inputs_for(stock)
     expected = step(stock, inputs)
@@ -120,10 +117,22 @@ def test_an_architecture(kind, attention, calls):
         assert ours == theirs and (ours >= 4 or not layers)
 
 
+@pytest.mark.parametrize("kind", QUICK)
+def test_an_architecture_at_the_shipped_sizes(kind, calls):
+    """One model meets a batch on each side of the limits, and between them."""
+    stock = tiny(kind)
+    fused, inputs = accelerate(copy.deepcopy(stock)), inputs_for(stock)
+    for copies in (1, 16, 192, 1):
+        batch = {name: torch.cat([x] * copies) for name, x in inputs.items()}
+        calls.clear()
+        assert_same(step(fused, batch), step(stock, batch))
+        assert copies < 192 or (calls["backward"] >= 4 and calls.remade >= 2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", [INTERPRETED], indirect=True)
 @pytest.mark.parametrize("kind", [*QUICK, *SLOW])
-def test_an_architecture_on_triton(kind, kernels):
+def test_an_architecture_on_triton(kind, kernels, at_any_size):
     stock = tiny(kind)
     fused, inputs = accelerate(copy.deepcopy(stock)), inputs_for(stock)
     assert_same(step(fused, inputs), step(stock, inputs))
@@ -176,7 +185,7 @@ def test_the_share_of_decoders_with_each_fusion():
     ],
     ids=["causal", "masked"],
 )
-def test_the_share_of_types_whose_loss_fuses(auto, kinds, calls):
+def test_the_share_of_types_whose_loss_fuses(auto, kinds, calls, at_any_size):
     """The counts of docs/models.md. Every loss and gradient is stock's, with or without logits."""
 
     def trained(model, inputs):

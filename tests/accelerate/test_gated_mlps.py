@@ -213,3 +213,16 @@ def test_no_tensor_waits_for_the_garbage_collector(kind):
             assert kept_bytes(lambda: model(tokens, **options)[0], tokens.device) == size
         finally:
             gc.enable()
+
+
+def test_a_product_that_goes_to_a_child_with_two_arguments(calls):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up, self.down = nn.Linear(8, 8), nn.Linear(8, 8), nn.Bilinear(8, 8, 8)
+
+        def forward(self, x):
+            return self.down(F.silu(self.gate(x)) * self.up(x), x)
+
+    assert_alike(*pair(Experts()), torch.randn(4, 8))
+    assert calls["glu"] == 2

@@ -371,3 +371,19 @@ def test_a_result_does_not_hold_its_operands(x):
 
     model = accelerate(Model())
     assert kept(functools.partial(checkpoint, model, use_reentrant=False), x) < 0.1
+
+
+def test_a_recipe_follows_the_alias_that_zero_3_hands_on(x):
+    class Alias(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.detach())
+        backward = staticmethod(lambda ctx, dy: dy)
+
+    def hook(module, args, result):
+        return Alias.apply(result)
+
+    hook.__module__ = "deepspeed"
+    stock, fused = pair(Normed())
+    for module in (*stock.children(), *fused.children()):
+        module.register_forward_hook(hook)
+    assert_alike(stock, fused, x)
+    assert kept(fused, x) < 1.1 and kept(stock, x) > 2

@@ -5,8 +5,10 @@ on it.
 """
 
 import ast
+import functools
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -127,12 +129,10 @@ class Rehearsal:
                             }
                         yield from self._function(inner, passed, (body, *callers))
 
-        for node in body.nodes:
-            match = body.matches.get(node) or body.dropped.get(node)
-            if not (match or isinstance(node, (ast.Assign, ast.Return, ast.Call))):
-                continue
-            path = _path_to(node, body)
-            if path and not body.may_take(path, Plan(self._live, Setting(), self._assumed)):
+        plan = Plan(self._live, Setting(), self._assumed)
+        may_take = functools.cache(lambda branch: body.may_take((branch,), plan))
+        for node, match, path in _steps(body):
+            if not all(map(may_take, path)):
                 continue
             if match:
                 self.sorts.add(match.sort)
@@ -191,6 +191,14 @@ class Rehearsal:
         )
 
 
+@functools.lru_cache(maxsize=1024)
+def _steps(body: Body) -> list[tuple[ast.AST, Match | None, Path]]:
+    """The nodes that a rehearsal looks at, each with its site and the branches that lead to it."""
+    matches = ((node, body.matches.get(node) or body.dropped.get(node)) for node in body.nodes)
+    kinds = (ast.Assign, ast.Return, ast.Call)
+    return [(n, match, _path_to(n, body)) for n, match in matches if match or isinstance(n, kinds)]
+
+
 def _path_to(node: ast.AST, body: Body) -> Path:
     if (parent := body.parents.get(node)) is None:
         return ()
@@ -239,14 +247,22 @@ def _values(node: ast.AST, module: nn.Module, body: Body) -> list[Any]:
 
 def _bound(name: str, module: nn.Module, body: Body) -> Iterator[Any]:
     """The children that a loop or an assignment may put in a variable."""
+    for source, is_looped in _sources(body).get(name, ()):
+        for value in _values(source, module, body):
+            yield from _items(value) if is_looped else [value]
+
+
+@functools.lru_cache(maxsize=1024)
+def _sources(body: Body) -> dict[str, list[tuple[ast.expr, bool]]]:
+    found = defaultdict[str, list[tuple[ast.expr, bool]]](list)
     for node in body.nodes:
-        if isinstance(node, ast.For) and name in flow.writes(node.target):
-            for each in ast.walk(node.iter):
-                if isinstance(each, ast.Attribute) and flow.root(each) == body.self:
-                    yield from (i for value in _values(each, module, body) for i in _items(value))
-        elif isinstance(node, ast.Assign) and flow.assigned(node) == name:
-            if flow.root(node.value) == body.self:
-                yield from _values(node.value, module, body)
+        if isinstance(node, ast.For):
+            parts = (each for each in ast.walk(node.iter) if isinstance(each, ast.Attribute))
+            for each, name in itertools.product(parts, flow.writes(node.target)):
+                found[name] += [(each, True)] * (flow.root(each) == body.self)
+        elif isinstance(node, ast.Assign) and flow.root(node.value) == body.self:
+            found[flow.assigned(node) or ""].append((node.value, False))
+    return found
 
 
 def _items(container: object) -> Iterator[Any]:

@@ -124,6 +124,8 @@ def on_product(plan: Plan, left: Operand, right: Operand) -> Operand | None:
 def _then(plan: Plan, x: Operand, operator: str, number: Operand | None = None) -> Head | None:
     if not _is_wanted(plan) or isinstance(number, Pending):
         return None
+    if isinstance(x, Branch) and x.written:  # a gate, before a child that only looks like a loss
+        return None
     value = 1.0 if number is None else children.setting(plan, number)
     value = 2.0 if number and plan.peek(number) is UNKNOWN else value
     if type(value) not in (int, float) or not value or not math.isfinite(value):
