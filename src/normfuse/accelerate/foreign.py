@@ -42,7 +42,7 @@ def routed_helper(helper: nn.Module, routes: Any) -> Any:
     return table[id(helper)][0] if table and id(helper) in table else helper
 
 
-def is_cross_entropy(function: Any) -> bool:
+def is_cross_entropy(function: object) -> bool:
     """Whether it is transformers' own loss for language models, with no patch."""
     if getattr(function, "__name__", None) not in ("ForCausalLMLoss", "ForMaskedLMLoss"):
         return False

@@ -43,7 +43,7 @@ def of_head(
     return linear_cross_entropy(input, weight, target.reshape(input.shape[:-1]), bias, **options)
 
 
-def as_stock(loss: Loss, dtype: torch.dtype, target: Tensor, **options: Any) -> Tensor:
+def as_stock(loss: Loss, dtype: torch.dtype, target: Tensor, **options: object) -> Tensor:
     """With the shape and the dtype that torch gives for logits of this dtype."""
     result = loss(target, **options)
     result = result.reshape(target.shape) if result.ndim else result

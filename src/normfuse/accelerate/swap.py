@@ -128,7 +128,7 @@ def _fused_class(original: Any, handler: str) -> type[nn.Module]:
     return kind
 
 
-def _outermost(original: Any, forward: Any) -> Any:
+def _outermost(original: object, forward: object) -> Any:
     """The new forward, inside a copy of a wrapper that acts only while it is the class's forward.
 
     transformers checkpoints a layer in such a wrapper, which it adds from `__init_subclass__`.
@@ -162,7 +162,7 @@ def _forward_for(original: Any, handler: Handler) -> Forward:
     return functools.update_wrapper(twin, original.forward)
 
 
-def _enter(original: Any, handler: Handler, plan: Plan) -> Value:
+def _enter(original: object, handler: Handler, plan: Plan) -> Value:
     """The function to run for a call of the module."""
     stock = plan.expression("{}.forward", original)
     unfused = plan.call(functools.partial, handler.unfused, stock) if handler.unfused else stock

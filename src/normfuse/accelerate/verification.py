@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -31,7 +31,7 @@ class Verification(_Figures):
         return "\n".join([super().__repr__(), *lines])
 
 
-def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
+def verify(model: nn.Module, /, *args: object, **kwargs: object) -> Verification:
     """Run `model(*args, **kwargs)` accelerated and as it was; compare outputs and gradients.
 
     Raises AssertionError if they differ by more than rounding. The model runs in eval mode, and is

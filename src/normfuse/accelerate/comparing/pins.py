@@ -12,7 +12,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -149,12 +149,14 @@ class _Watch:
         self.calls = Counter[str]()
         self._in_backward = False  # where a checkpoint calls modules again
 
-    def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(self, name: str, module: nn.Module, args: object, kwargs: object) -> None:
         if not (torch.compiler.is_compiling() or self._in_backward):
             self.calls[name] += 1
             self._pass(name, "enters", tensors_in((args, kwargs), ""))
 
-    def after(self, name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+    def after(
+        self, name: str, module: nn.Module, args: object, kwargs: object, result: object
+    ) -> None:
         if not (torch.compiler.is_compiling() or self._in_backward):
             given = set(map(id, tensors_in((args, kwargs), "").values()))
             made = {path: t for path, t in tensors_in(result, "").items() if id(t) not in given}

@@ -112,7 +112,7 @@ class _Steadied(UnobservingMode):
         with torch.no_grad():
             like = func(x, *args, **kwargs)
 
-        def widened(value: Any) -> Any:
+        def widened(value: object) -> Any:
             if not (isinstance(value, Tensor) and value.is_floating_point()):
                 return value
             rounds = func is F.scaled_dot_product_attention  # as autocast does to its mask

@@ -28,7 +28,7 @@ def choose(plan: Plan, original: Any) -> Callable[..., Any] | None:
     return REWRITER.function(plan, original, forward)
 
 
-def _sequential(module: Any, input: Any) -> Any:
+def _sequential(module: Any, input: object) -> Any:
     mark, children = module.__dict__[MARK], [*module]
     for left, child in zip(range(len(children))[::-1], children, strict=True):
         input = _site(left, child.__class__).run(mark, module, (), child, input)

@@ -30,7 +30,7 @@ def _examine(module: nn.Module, place: Place) -> list[Finding]:
     return [_FUSED]
 
 
-def _choose(plan: Plan, original: Any) -> Forward | None:
+def _choose(plan: Plan, original: object) -> Forward | None:
     own = "{}.forward is {} and {}.multi_head_attention_forward is {}"
     return _forward if plan.holds(own, original, _FORWARD, F, _FUNCTION) else None
 

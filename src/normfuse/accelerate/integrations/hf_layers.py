@@ -61,7 +61,7 @@ def _choose(plan: Plan, original: Any) -> Forward | None:
     return functools.partial(_forward, forward or original.forward)
 
 
-def _forward(run: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(run: Forward, layer: nn.Module, /, *args: object, **kwargs: object) -> Any:
     kinds, (x, mask) = marks.mark_of(layer), _arguments(args, kwargs)
     unpads = "unpad" in kinds
     if not unpads and not (
@@ -125,7 +125,7 @@ def _are_tables(tables: object, real: Tensor) -> bool:
     return type(tables) is tuple and all(is_supported(t) and t.shape[:-1] in shapes for t in tables)
 
 
-def _unfused(run: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _unfused(run: Forward, layer: nn.Module, /, *args: object, **kwargs: object) -> Any:
     """Stock's work. With unpad, padding is zero all the same."""
     result = run(layer, *args, **kwargs)
     return (
@@ -133,7 +133,7 @@ def _unfused(run: Forward, layer: nn.Module, /, *args: Any, **kwargs: Any) -> An
     )
 
 
-def with_zeros(layer: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
+def with_zeros(layer: nn.Module, args: object, kwargs: object, result: object) -> Any:
     """Stock's result with zeros for padding. It has the signature of a forward hook."""
     return _zeroed(result, _arguments(args, kwargs)[1])
 
@@ -170,7 +170,7 @@ def _real_tokens(hidden_states: Tensor, mask: object) -> tuple[Tensor | None, An
     return real, (seen == keys).all() & plain, (seen == keys & near).all() & plain
 
 
-def _zeroed(result: Any, mask: object) -> Any:
+def _zeroed(result: object, mask: object) -> Any:
     if not isinstance(result, Tensor):
         return result
     real, only_padding, windowed = _real_tokens(result, mask)

@@ -109,7 +109,7 @@ class Site:
         self._recent: list[_Decision] = []
         self._count = 0
 
-    def _miss(self, *given: Any) -> Any:
+    def _miss(self, *given: object) -> Any:
         plan = Plan(dict(zip(self._parameters, given, strict=True)), self._setting)
         result = self._planned(plan)
         action = [*plan.steps, f"return {result.text}"]
@@ -237,8 +237,8 @@ def announced(
     input: Any,
     function: Callable[..., Any],
     /,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     """Call the model's code, having computed each waiting result that it might disturb.
 

@@ -57,7 +57,7 @@ class Audit(TorchFunctionMode):
         super().__enter__()
         return self
 
-    def leading_index(self, x: Tensor, index: Any) -> Any:
+    def leading_index(self, x: Tensor, index: object) -> Any:
         """The part of an index that may take nothing away."""
         return index
 
@@ -86,7 +86,7 @@ class Audit(TorchFunctionMode):
         return result
 
 
-def _only_adds_dimensions(index: Any) -> bool:
+def _only_adds_dimensions(index: object) -> bool:
     parts = index if type(index) is tuple else (index,)
     return all(p is None or p is ... or (type(p) is slice and p == slice(None)) for p in parts)
 

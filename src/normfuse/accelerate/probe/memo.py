@@ -36,7 +36,11 @@ class Memo(Generic[Found]):
         self._verdicts: dict[Hashable, list[Verdict]] = {}
 
     def get(
-        self, module: nn.Module, function: Any, call: Any, probe: Callable[[Sandbox, Any], Found]
+        self,
+        module: nn.Module,
+        function: object,
+        call: object,
+        probe: Callable[[Sandbox, Any], Found],
     ) -> Verdict:
         earlier = self._verdicts.get(key := (marks.true_class(module), function, call), [])
         if verdict := next((each for each in earlier if each.holds_for(module)), None):
@@ -61,6 +65,6 @@ class Memo(Generic[Found]):
         return verdict
 
 
-def _is_steady(signed: Any) -> bool:
+def _is_steady(signed: object) -> bool:
     """Whether a signature is that of a flag, a name or a function: no number, and no container."""
     return type(signed) is not tuple or signed[:1] in ((bool,), (str,), (type(None),))

@@ -91,7 +91,7 @@ class Sandbox:
         self.reads.append(Read(how, holder, name))
         return self.reads[-1].value()
 
-    def _shown(self, value: Any, label: str, path: str | None) -> Any:
+    def _shown(self, value: object, label: str, path: str | None) -> Any:
         """What the function gets for a value. `path` leads to it from the module, if one does."""
         if isinstance(value, SCALARS):
             return value
@@ -190,25 +190,25 @@ class Sandbox:
             return value
         raise Declined(f"it uses {name}")
 
-    def _import(self, name: str, scope: Any, _: Any, names: Any, level: int) -> Any:
+    def _import(self, name: str, scope: object, _: object, names: object, level: int) -> Any:
         # A real import could wait for a lock that the caller holds.
         if level or name not in sys.modules:
             raise Declined(f"it imports {name}")
         return self._shown(sys.modules[name if names else name.partition(".")[0]], name, None)
 
-    def _real(self, value: Any) -> Any:
+    def _real(self, value: object) -> Any:
         if type(value) is tuple:
             return tuple(map(self._real, value))
         return self._targets.get(id(value), (None, value))[1]
 
-    def _type(self, value: Any) -> Any:
+    def _type(self, value: object) -> Any:
         real = self._real(value)
         if real is value:
             return type(value)
         kind = marks.true_class(real) if real is self.module else type(real)
         return self._stand_in(kind, kind.__name__, None)
 
-    def _isinstance(self, value: Any, kinds: Any) -> bool:
+    def _isinstance(self, value: object, kinds: object) -> bool:
         kinds = self._real(kinds)
         # A list is shown as a tuple, and a parameter as a tensor.
         alike = {tuple: (tuple, list, torch.Size), Tensor: (Tensor, Parameter)}.get(type(value), ())
@@ -216,7 +216,7 @@ class Sandbox:
             raise Declined("it depends on the class of a value")
         return isinstance(self._real(value), kinds)
 
-    def _super(self, owner: Any, *given: Any) -> Any:
+    def _super(self, owner: object, *given: object) -> Any:
         owner, instance = self._real(given) if given else (owner, self.module)
         if instance is not self.module:
             raise Declined("it calls another object's base class")
@@ -228,7 +228,7 @@ class Sandbox:
 
         return type("Super", (), {"__getattribute__": read})()
 
-    def _stand_in(self, target: Any, label: str, prefix: str | None) -> Any:
+    def _stand_in(self, target: object, label: str, prefix: str | None) -> Any:
         """`prefix` starts the paths of its attributes, if it is reached from the module."""
 
         def read(stand_in: object, name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import sys
 from types import BuiltinFunctionType
-from typing import Any
 
 import torch.nn.functional as F
 
@@ -22,7 +21,7 @@ def builtin(found: object) -> object:
     return found if isinstance(found, BuiltinFunctionType) else object()
 
 
-def _unpatched(found: Any, module: str) -> object:
+def _unpatched(found: object, module: str) -> object:
     # `functools.wraps` copies a function's names, but not its globals.
     own = getattr(found, "__globals__", None) is vars(sys.modules[module])
     return found if own or isinstance(found, BuiltinFunctionType) else object()

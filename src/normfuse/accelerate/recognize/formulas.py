@@ -110,7 +110,7 @@ def probe(sandbox: Sandbox, call: Call) -> Formula:
     audit, gates = Audit(allowed, functools.partial(_is_width, call)), list[Tensor]()
     delegated: dict[str, bool] = {}
 
-    def substitute(path: str, value: Any) -> Tensor:
+    def substitute(path: str, value: object) -> Tensor:
         if path not in parameters:
             raise _Unprepared(path, value)
         return parameters[path]
@@ -216,7 +216,7 @@ class _Unprepared(BaseException):
     """The forward reads a tensor that has no stand-in yet, and the audit would refuse to make."""
 
 
-def _parameter(path: str, value: Any, call: Call, count: int) -> Tensor:
+def _parameter(path: str, value: object, call: Call, count: int) -> Tensor:
     if not isinstance(value, Tensor):
         raise Declined(f"it calls {path}")
     # ZeRO-3 leaves a parameter empty between its module's calls.

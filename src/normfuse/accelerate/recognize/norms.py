@@ -62,7 +62,7 @@ class Norm(NamedTuple):
         plan.note_on(self.mark, Finding(KINDS[self.formula.center], True))
 
 
-def verdict(module: nn.Module, forward: Any, call: Call) -> Verdict:
+def verdict(module: nn.Module, forward: object, call: Call) -> Verdict:
     return _formulas.get(module, forward, call, formulas.probe)
 
 

@@ -98,12 +98,12 @@ def order_of(x: Tensor) -> tuple[int, ...]:
     return tuple(sorted(dims, key=x.stride().__getitem__, reverse=True))
 
 
-def verdict(module: nn.Module | None, function: Any, call: Arguments) -> Verdict:
+def verdict(module: nn.Module | None, function: object, call: Arguments) -> Verdict:
     """The rotation that a function or a leaf module's forward computes, or why there is none."""
     return _rotations.get(_NO_MODULE if module is None else module, function, call, _probe)
 
 
-def filled(value: Any, tensors: Sequence[Any]) -> Any:
+def filled(value: object, tensors: Sequence[Any]) -> Any:
     """Arguments, with a tensor in each `Slot`."""
     if type(value) is Slot:
         return tensors[value.index]
@@ -113,7 +113,7 @@ def filled(value: Any, tensors: Sequence[Any]) -> Any:
 class _ColumnsOnly(Audit):
     """A helper may take columns apart, since the verdict holds for one width. Rows stay whole."""
 
-    def leading_index(self, x: Tensor, index: Any) -> Any:
+    def leading_index(self, x: Tensor, index: object) -> Any:
         parts = index if type(index) is tuple else (index,)
         given = sum(part is not None for part in parts)
         if any(part is ... for part in parts) or given == x.ndim:
@@ -121,7 +121,7 @@ class _ColumnsOnly(Audit):
         return parts
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: object, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         if getattr(func, "__name__", "") in _ALONG_COLUMNS:

@@ -273,7 +273,7 @@ class _Version:
 
     PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: object) -> None:
         self.functions: list[FunctionType] = []
         while type(function) is FunctionType and function not in self.functions:
             self.functions.append(function)

@@ -52,7 +52,7 @@ def _unless_traced(written: Callable[..., Any], rewritten: Callable[..., Any]) -
     """A method that is passed on may be given to a transform, a compiler or a checkpoint."""
 
     @functools.wraps(written)
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: object, **kwargs: object) -> Any:
         if is_compiling() or recorded():
             return written(*args, **kwargs)
         if (saving.top_hooks(False) or (None,))[0] is not recompute.local.pack:

@@ -28,7 +28,7 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     return callee.called(plan, plan.value(x), [_inside, plan.mark, plan.module])
 
 
-def _inside(mark: Mark, module: nn.Module, child: Callable[[Any], Any], x: Any) -> Any:
+def _inside(mark: Mark, module: nn.Module, child: Callable[[Any], Any], x: object) -> Any:
     with _Replacing(mark, module):
         return child(x)
 

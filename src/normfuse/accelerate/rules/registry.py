@@ -143,7 +143,7 @@ def has_dropout(module: nn.Module) -> bool:
     return any([*rates, *(child.p for child in module.children() if isinstance(child, nn.Dropout))])
 
 
-def is_standard(module: nn.Module, eager: Any) -> bool:
+def is_standard(module: nn.Module, eager: object) -> bool:
     """Whether a function is dropout(softmax(q k * scaling + mask)) v, and nothing else."""
     return inspect.isfunction(eager) and _eager.get(module, eager, None, _probe).found is True
 
