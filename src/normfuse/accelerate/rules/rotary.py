@@ -69,6 +69,9 @@ def _fused(plan: Plan, helper: Value, given: Sequence[Operand], keywords: Sequen
     cos, sin = (_real(plan, operands[place]).value for place in (rotation.cos, rotation.sin))
     if plan.trains(cos, sin):
         raise _Unusual("its tables need gradients")
+    for place, _, contiguous in rotation.results:  # the kernel's results have dense rows
+        if not (contiguous or plan.holds("{}.stride(-1) == 1", tensors[place].value)):
+            raise _Unusual("its result would have other strides")
     if not plan.pays(KIND, tensors[rotation.results[0][0]], _TURN):
         raise _Unusual("its tensors are too small")
     plan.fused(KIND)
