@@ -195,7 +195,10 @@ def assert_same(got, expected, exact, spacing):
     """Each tensor is judged by its own size, and by how far stock's is from a more exact run."""
 
     def layout(t):
-        return None if t is None else (t.dtype, t.shape, t.stride(), t.requires_grad)
+        if t is None:
+            return None
+        strides = [step for step, size in zip(t.stride(), t.shape, strict=True) if size > 1]
+        return t.dtype, t.shape, strides, t.requires_grad
 
     assert got[0] == expected[0]
     assert list(map(layout, got[1])) == list(map(layout, expected[1]))

@@ -88,7 +88,8 @@ class Logger(nn.Module):
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
-        LOG.append((self.name, x.dtype, x.stride(), x.requires_grad))
+        strides = [step for step, size in zip(x.stride(), x.shape) if size > 1]
+        LOG.append((self.name, x.dtype, strides, x.requires_grad))
         self.total += x.detach().float().square().mean()
         return x.sin()
 
