@@ -158,3 +158,13 @@ def test_a_helper_that_was_given_a_kernel_or_patched_is_called(monkeypatch, call
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", other)
     model(tokens)
     assert len(ran) == 3 and calls["rotary"] == 2
+
+
+def test_columns_that_are_not_innermost_keep_stocks_strides(inputs):
+    class Model(Attention):
+        def forward(self, q, cos, sin):
+            return whole(q, q, cos, sin)[0]
+
+    q = torch.randn(3, 2, 8, 10).mT
+    stock, fused = pair(Model())
+    assert_close(fused(q, *inputs[1:]), stock(q, *inputs[1:]), check_stride=True)
