@@ -11,6 +11,7 @@ partial, and `backward.finish` adds those up. launcher.py says how arguments are
 import triton.language as tl
 
 from normfuse.backends.triton import tiles
+from normfuse.backends.triton.curves import curve
 
 
 @tiles.kernel
@@ -33,7 +34,7 @@ def activate(
             z = tiles.load(input_ptr + start, column, mask)
         if bias_ptr is not None:
             z += tiles.load_parameter(bias_ptr, column, WIDTH)
-        result, slope = tiles.curve(z, FUNCTION)
+        result, slope = curve(z, FUNCTION)
         if dy_ptr is not None:
             start = tiles.starts(dense, row, 0, dy_stride, None, UNIT)
             result = tiles.load(dy_ptr + start, column, mask) * slope

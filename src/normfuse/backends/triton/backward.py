@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from normfuse.backends.triton import tiles
+from normfuse.backends.triton.curves import curve
 
 
 @tiles.kernel
@@ -230,11 +231,11 @@ def _terms(
         gain = tiles.load_parameter(weight_ptr, column, WIDTH) + weight_offset
     if gate_ptr is not None:
         start = tiles.starts(dense, row, sample, gate_stride, gate_batch_stride, UNIT)
-        factor, slope = tiles.curve(tiles.load(gate_ptr + start, place, mask), FUNCTION)
+        factor, slope = curve(tiles.load(gate_ptr + start, place, mask), FUNCTION)
     if scale_ptr is not None:
         at = tiles.modulation_starts(dense, row, sample, scale_stride, UNIT, WIDTH, LAYOUT)
         scale = tiles.load_modulation(scale_ptr + at, column, mask, WIDTH, LAYOUT)
-        factor, slope = tiles.curve(scale, FUNCTION)
+        factor, slope = curve(scale, FUNCTION)
     if GATE_FIRST:
         n, slope = n * factor, n * slope
     elif gate_ptr is not None or scale_ptr is not None:

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from normfuse.backends.triton import quantize, tiles
+from normfuse.backends.triton.curves import curve
 
 
 @tiles.kernel
@@ -173,7 +174,7 @@ def _sum(
     if input_scale is not None:
         h *= tiles.load_input_scale(input_scale, column, live, WIDTH, INPUT_SCALE_PER)
     if GATE_FIRST:
-        h *= tiles.curve(tiles.load(gate, column, mask, EVICT), FUNCTION)[0]
+        h *= curve(tiles.load(gate, column, mask, EVICT), FUNCTION)[0]
     if residual is not None:
         h = tl.fma(alpha, tiles.load(residual, column, mask, EVICT), h)
     return tiles.rounded(h, SUM)
@@ -237,9 +238,9 @@ def _affine(
         factor = tiles.load_parameter(weight, column, WIDTH) + weight_offset
     if gate is not None and not GATE_FIRST:
         result = tiles.rounded(result * factor, ROUNDING)
-        factor = tiles.curve(tiles.load(gate, column, mask), FUNCTION)[0]
+        factor = curve(tiles.load(gate, column, mask), FUNCTION)[0]
     if scale is not None:
-        factor = tiles.curve(tiles.load_modulation(scale, column, mask, WIDTH, LAYOUT), FUNCTION)[0]
+        factor = curve(tiles.load_modulation(scale, column, mask, WIDTH, LAYOUT), FUNCTION)[0]
     if bias is not None:
         result = tl.fma(result, factor, tiles.load_parameter(bias, column, WIDTH))
     elif shift is not None:

@@ -9,6 +9,7 @@ A program takes ROWS rows of BLOCK columns. launcher.py says how arguments are n
 import triton.language as tl
 
 from normfuse.backends.triton import tiles
+from normfuse.backends.triton.curves import curve
 
 
 @tiles.kernel
@@ -23,7 +24,7 @@ def glu(
     dense, mask = row * WIDTH, tiles.inside(row < rows, column, WIDTH)
     gate = tiles.load(gate_ptr + tiles.starts(dense, row, 0, gate_stride, None, UNIT), column, mask)
     up = tiles.load(up_ptr + tiles.starts(dense, row, 0, up_stride, None, UNIT), column, mask)
-    value, slope = tiles.curve(gate, FUNCTION)
+    value, slope = curve(gate, FUNCTION)
     if dy_ptr is None:
         y_ptr += tiles.starts(dense, row, 0, y_stride, None, UNIT)
         tiles.store(y_ptr, column, mask, value * up)

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from normfuse.backends.triton import tiles
+from normfuse.backends.triton.curves import curve
 
 
 @tiles.kernel
@@ -205,7 +206,7 @@ def _activated(input, at, mask, terms, FUNCTION: tl.constexpr):
     """n, f(z) and f'(z)."""
     rstd, shift, offset, gain, origin = terms
     n = tl.where(mask, (_load(input, at, mask) - shift - offset) * rstd, 0.0)
-    value, slope = tiles.curve(tl.fma(n, gain, origin), FUNCTION)
+    value, slope = curve(tl.fma(n, gain, origin), FUNCTION)
     return n, value, slope
 
 

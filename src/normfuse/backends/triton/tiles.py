@@ -136,40 +136,6 @@ def places(column, rows, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def curve(z, FUNCTION: tl.constexpr):
-    """f(z) and f'(z), for an activation, a gate or a scale."""
-    if FUNCTION == "gelu":
-        share = tl.fma(tl.erf(z * 0.70710678), 0.5, 0.5)
-        value, slope = z * share, tl.fma(z * 0.39894228, tl.exp(-0.5 * z * z), share)
-    elif FUNCTION == "gelu_tanh":
-        # (1 + tanh(t)) / 2 = sigmoid(2t)
-        share, rate = logistic(z * tl.fma(z * z, 0.07135482, 1.59576912))
-        steepness = tl.fma(z * z, 0.21406445, 1.59576912)
-        value, slope = z * share, tl.fma(z * rate, steepness, share)
-    elif FUNCTION == "silu":
-        share, rate = logistic(z)
-        value, slope = z * share, tl.fma(z, rate, share)
-    elif FUNCTION == "sigmoid":
-        value, slope = logistic(z)
-    elif FUNCTION == "relu":
-        value, slope = tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)
-    elif FUNCTION == "one_plus":
-        value, slope = z + 1, 1.0
-    else:
-        value, slope = z, 1.0
-    return value, slope
-
-
-@triton.jit
-def logistic(t):
-    """sigmoid(t) and its slope."""
-    odds = tl.exp(-tl.abs(t))
-    larger = 1 / (1 + odds)
-    smaller = odds * larger
-    return tl.where(t < 0, smaller, larger), smaller * larger
-
-
-@triton.jit
 def load(rows, column, mask, EVICT: tl.constexpr = _ANY_POLICY):
     """A tile from a pointer to each of its rows, with zeros outside the mask."""
     values = tl.load(rows[:, None] + column[None, :], mask, other=0.0, eviction_policy=EVICT)
