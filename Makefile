@@ -31,7 +31,7 @@ tests: $(READY)
 	$(PYTEST)
 
 # All that `make test` leaves out at this commit. In one process, because some tests need 9 GB.
-slow: $(READY) $(VENV)/newest-triton
+slow: $(READY) $(VENV)/newest-triton $(VENV)/libraries
 	$(BIN)/pytest -q -m slow
 
 # Installs and builds nothing: $(PYTHON) must have what docs/gpu.md lists.
@@ -96,3 +96,10 @@ package:
 $(VENV)/newest-triton: | $(READY)
 	mkdir -p $@
 	$(INSTALL) --no-deps --target $@ 'triton==3.9.0; sys_platform == "linux"'
+
+# For tests/support/libraries.py. With their dependencies, they would replace torch.
+LIBRARIES := timm==1.0.32 litgpt==0.5.13 torchtune==0.6.1 x-transformers==2.35.29 \
+	einops==0.8.2 einx==0.4.3 frozendict==2.5.1 loguru==0.8.0 torch-einops-utils==0.2.11
+$(VENV)/libraries: Makefile | $(READY)
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ $(LIBRARIES)
