@@ -67,6 +67,7 @@ class Sandbox:
         self.reads: list[Read] = []
         self._targets: dict[int, tuple[Any, Any]] = {}  # by a stand-in's id: it, and its target
         self._copies: dict[FunctionType, FunctionType] = {}
+        self._has_inlined = False  # if so, `super()` may be a child's
 
     def method(
         self, audit: Audit, substitute: Substitute, replacements: Mapping[Any, Any] | None = None
@@ -86,6 +87,14 @@ class Sandbox:
         self._replacements = {attribute: _any_attribute, **(replacements or {})}
         self._self = self._stand_in(self.module, "self", "")
         return self._shown(self.function, "its forward", None)
+
+    def inlined(self, child: nn.Module, path: str) -> Any:
+        """A stand-in whose call runs the child's forward here. The caller sees to its hooks."""
+        self._has_inlined = True
+        forward = self._read("attribute", marks.owner_of_forward(type(child)), "forward")
+        stand_in, copy = self._stand_in(child, f"self.{path}", f"{path}."), self._callable(forward)
+        type(stand_in).__call__ = copy
+        return stand_in
 
     def _read(self, how: str, holder: object, name: str) -> Any:
         self.reads.append(Read(how, holder, name))
@@ -218,7 +227,7 @@ class Sandbox:
 
     def _super(self, owner: object, *given: object) -> Any:
         owner, instance = self._real(given) if given else (owner, self.module)
-        if instance is not self.module:
+        if instance is not self.module or self._has_inlined:
             raise Declined("it calls another object's base class")
         parent = super(owner, marks.true_class(self.module))
 

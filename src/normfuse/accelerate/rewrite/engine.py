@@ -24,6 +24,7 @@ Matcher = Callable[[ast.expr, "Body"], Match | None]
 NOBODY = frozenset[str]()
 
 _MARK, _WAITING, _CHILDREN = "_normfuse_mark", "_normfuse_waiting", "_normfuse_children"
+NOTES = "_normfuse_notes"  # a site that has this among its arguments gets one dict for each call
 # With these a function could see the variables that rewriting adds.
 _INTROSPECTION = {"locals", "vars", "dir", "eval", "exec"}
 _FRAME_ACCESS = {"_getframe", "currentframe", "f_locals"}
@@ -138,6 +139,8 @@ class _Editor(ast.NodeTransformer):
         key, unmarked = repr(marks.MARK), self._name(marks.UNMARKED)
         lines = [f"{_MARK} = {state}[{key}] if {key} in {state} else {unmarked}"]
         lines.append(f"{_WAITING} = {'{}' if self.body.links.waits else '()'}")
+        given = (each for match in self.body.matches.values() for each in match.arguments)
+        lines += [f"{NOTES} = {{}}"] * any(getattr(each, "id", "") == NOTES for each in given)
         if self._children:
             lines.append(
                 f"{_CHILDREN} = {modes.CHILDREN.format(state)} if {self._is_usual()} else ()"
