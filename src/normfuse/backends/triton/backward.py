@@ -37,8 +37,9 @@ def backward(
     GATE_FIRST: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr,
     SUMS_DINPUT_BIAS: tl.constexpr, SUMS_DWEIGHT: tl.constexpr, SUMS_DBIAS: tl.constexpr,
     SUMS_DSCALE: tl.constexpr, SUMS_DSHIFT: tl.constexpr, SUMS_DINPUT_SCALE: tl.constexpr,
-    INPUT_SCALE_PER: tl.constexpr,
+    INPUT_SCALE_PER: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    rows *= STEP
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     sample, program, programs = tiles.sample_and_program(samples, LAYOUT)
     chunk = program % CHUNKS
@@ -50,7 +51,9 @@ def backward(
         means_ptr += sample * rows * 2
     if (weight_ptr is not None and gate_ptr is not None) and LAYOUT == "groups":
         weight_ptr += sample * WIDTH
-    dinput_bias = tl.zeros((ROWS, BLOCK), tl.float32)
+    # A thread holds neighbouring positions of a channel, so it can add those up as it goes.
+    FOLDS: tl.constexpr = LAYOUT == "channels"
+    dinput_bias = tl.zeros((1 if FOLDS else ROWS, BLOCK), tl.float32)
     dweight, dbias, dscale, dshift = dinput_bias, dinput_bias, dinput_bias, dinput_bias
     dinput_scale = dinput_bias
     LEARNS: tl.constexpr = SUMS_DINPUT_SCALE or dinput_scale_ptr is not None
@@ -67,10 +70,12 @@ def backward(
             scale_stride, (dense, row, sample), moments, column, place, mask, weight_offset,
             UNIT, WIDTH, LAYOUT, SAVED, LEAST, RATIO, FUNCTION, GATE_FIRST,
         )  # fmt: skip
-        if SUMS_DWEIGHT:
+        if SUMS_DWEIGHT and FOLDS:
+            dweight += tl.sum(grad * tiles.rounded(n, ROUNDING), 0)[None, :]
+        elif SUMS_DWEIGHT:
             dweight = tl.fma(grad, tiles.rounded(n, ROUNDING), dweight)
         if SUMS_DBIAS:
-            dbias += dy
+            dbias += tl.sum(dy, 0)[None, :] if FOLDS else dy
         if SUMS_DSCALE:
             dscale = tl.fma(slope, n, dscale)
         if SUMS_DSHIFT:
@@ -154,8 +159,10 @@ def row_means(
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     LAYOUT: tl.constexpr, CENTER: tl.constexpr, PLANES: tl.constexpr, SAVED: tl.constexpr,
     LEAST: tl.constexpr, RATIO: tl.constexpr, FUNCTION: tl.constexpr, GATE_FIRST: tl.constexpr,
+    STEP: tl.constexpr,
 ):  # fmt: skip
     """mean(g) and mean(g * n) of ROWS wide rows: into `means`, or else the last planes of stats."""
+    rows *= STEP
     sample, program, programs = tiles.sample_and_program(samples, LAYOUT)
     stats_ptr += sample * rows * PLANES
     means = stats_ptr + 3 * rows if means_ptr is None else means_ptr + sample * rows * 2

@@ -74,14 +74,15 @@ def _forward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor
     settings = _settings(operation)
     only_reads = operation.width > tile.block or settings["phase"] == "measure"
     jitted = _summing(forward.forward, operation) if only_reads else forward.forward
-    kernel = Launcher(jitted, names, settings, tile, gpu)
+    kernels = _by_step(jitted, names, settings, tile, gpu)
     extent, height, width = _extent(operation), tile.rows, operation.width
-    batched = operation.layout != "rows"
+    batched, step_of = operation.layout != "rows", _step(operation)
 
     def launch(tensors: Sequence[Any]) -> None:
         samples, rows = extent(tensors[0]) if batched else (1, tensors[0].numel() // width)
         if samples and rows:
-            kernel((-(-rows // height) * samples, 1), tensors, rows, samples)
+            step = step_of(rows) if batched else 1
+            kernels[step]((-(-rows // height) * samples, 1), tensors, rows // step, samples)
 
     return launch
 
@@ -98,11 +99,11 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
     dots = names.index("dinput_scale") if scalar and chunks > 1 else None
     has_means = bool(phase == "whole" and chunks > 1 and needs_dh)
     names += ["means" if has_means else None, "partials" if sums.names else None]
-    measure = _summing(backward.row_means, operation)
-    row_means = Launcher(measure, names, settings, tuning.means_tile(operation), gpu)
-    kernel = Launcher(backward.backward, names, settings, tile, gpu)
+    measure, measured = _summing(backward.row_means, operation), tuning.means_tile(operation)
+    row_means = _by_step(measure, names, settings, measured, gpu)
+    kernels = _by_step(backward.backward, names, settings, tile, gpu)
     extent, longest_chain = _extent(operation), tuning.longest_chain(operation)
-    batched, width = operation.layout != "rows", operation.width
+    batched, width, step_of = operation.layout != "rows", operation.width, _step(operation)
 
     @functools.lru_cache(64)
     def programs_for(rows: int, samples: int) -> int:
@@ -119,18 +120,17 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
         samples, rows = extent(tensors[0]) if batched else (1, tensors[0].numel() // width)
         if not (samples and rows):
             return sums.zero(tensors)
-        programs = programs_for(rows, samples)
+        programs, step = programs_for(rows, samples), step_of(rows) if batched else 1
         means = floats.new_empty(samples * 2 * rows) if has_means else None
         partials = sums.partials(floats, samples * programs)
         everything: list[Any] = [*tensors, means, partials]
         if dots is not None:
             everything[dots] = floats.new_empty(samples * rows, chunks)
         if has_means or phase == "measure":
-            row_means(
-                (_ceil_div(rows, row_means.tile.rows) * samples, 1), everything, rows, samples
-            )
+            grid = _ceil_div(rows, measured.rows) * samples, 1
+            row_means[step](grid, everything, rows // step, samples)
         if phase != "measure":
-            kernel((programs * chunks * samples, 1), everything, rows, samples)
+            kernels[step]((programs * chunks * samples, 1), everything, rows // step, samples)
         if dots is not None:
             torch.sum(everything[dots], 1, out=tensors[dots].view(-1))
         return sums.finish(partials, tensors, programs, samples)
@@ -139,7 +139,7 @@ def _backward(operation: Norm, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
 
 
 def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
-    sums, extent = _Sums(operation, names, gpu), _extent(operation)
+    sums, extent, step_of = _Sums(operation, names, gpu), _extent(operation), _step(operation)
     width, groups, piece = operation.width, operation.groups, tile.rows * tuning.GROUP_RUN
     settings = _settings(operation) | {f"sums_{n}": n in sums.names for n in ("dweight", "dbias")}
     settings |= {"run": tuning.GROUP_RUN, "piece": piece}
@@ -164,7 +164,7 @@ def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats
         samples, positions = extent(tensors[0])
         if not (samples and positions):
             return sums.zero(tensors)
-        step = 8 if operation.layout == "channels" and positions % 8 == 0 else 1
+        step = step_of(positions)
         (measure, combine, apply), rows = launchers(step), positions // step
         cuts, partials = _ceil_div(positions, piece), sums.partials(floats, samples)
         everything = (
@@ -320,6 +320,26 @@ class _Sums:
     def zero(self, tensors: Sequence[Any]) -> None:
         for index in self._places:
             tensors[index].zero_()
+
+
+def _step(operation: Operation) -> Callable[[int], int]:
+    """Gives the step in which a kernel counts this many positions.
+
+    That tells the compiler how channels are aligned, so that it can use vectors. Every sample must
+    be aligned as the first is, or a view of later ones would be summed in another order.
+    """
+    if operation.layout != "channels":
+        return lambda _: 1
+    width = operation.width
+    return lambda count: 8 if count % 8 == 0 else 4 if count % 4 == 0 == width % 2 else 1
+
+
+def _by_step(
+    kernel: Any, names: Names, settings: dict[str, Any], tile: Tile, gpu: Gpu
+) -> dict[int, Launcher]:
+    """Each compiles at its first launch."""
+    steps = (1, 4, 8) if settings["layout"] == "channels" else (1,)
+    return {step: Launcher(kernel, names, settings | {"step": step}, tile, gpu) for step in steps}
 
 
 def _summing(kernel: Any, operation: Operation) -> Any:

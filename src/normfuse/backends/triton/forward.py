@@ -32,8 +32,9 @@ def forward(
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     LAYOUT: tl.constexpr, CENTER: tl.constexpr, PLANES: tl.constexpr, FUNCTION: tl.constexpr,
     GATE_FIRST: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr,
-    INPUT_SCALE_PER: tl.constexpr, QUANTIZATION: tl.constexpr,
+    INPUT_SCALE_PER: tl.constexpr, QUANTIZATION: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
+    rows *= STEP
     sample, program, _ = tiles.sample_and_program(samples, LAYOUT)
     row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows

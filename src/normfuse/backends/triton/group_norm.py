@@ -28,7 +28,7 @@ def take_moments(
 ):  # fmt: skip
     """Each channel's mean as two floats, and its sum of squared deviations."""
     positions = rows * STEP
-    sample, cut, cuts, channel = _piece(positions, WIDTH, ROWS * RUN, BLOCK)
+    sample, cut, cuts, channel = _piece(tl.program_id(0), positions, WIDTH, ROWS * RUN, BLOCK)
     first = cut * (ROWS * RUN)
     count = tl.minimum(positions - first, ROWS * RUN).to(tl.int32)
     at, mask = _tile(sample, first, channel, positions, LAYOUT, WIDTH, ROWS)
@@ -80,7 +80,7 @@ def take_sums(
 ):  # fmt: skip
     """Each channel's sums of dz * n and dz."""
     positions = rows * STEP
-    sample, cut, cuts, channel = _piece(positions, WIDTH, ROWS * RUN, BLOCK)
+    sample, cut, cuts, channel = _piece(tl.program_id(0), positions, WIDTH, ROWS * RUN, BLOCK)
     terms = _terms(stats_ptr, weight_ptr, bias_ptr, sample, channel, WIDTH, GROUPS)
     dot = tl.zeros((ROWS, BLOCK), tl.float32)
     total = dot
@@ -137,7 +137,9 @@ def apply(
 ):  # fmt: skip
     """One tile of y, or of dinput."""
     positions = rows * STEP
-    sample, cut, _, channel = _piece(positions, WIDTH, ROWS, BLOCK)
+    # Backwards, because the tiles that were measured last are the likeliest to be cached.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    sample, cut, _, channel = _piece(program, positions, WIDTH, ROWS, BLOCK)
     terms = _terms(stats_ptr, weight_ptr, bias_ptr, sample, channel, WIDTH, GROUPS)
     at, mask = _tile(sample, cut * ROWS, channel, positions, LAYOUT, WIDTH, ROWS)
     n, value, slope = _activated(input_ptr, at, mask, terms, FUNCTION)
@@ -153,13 +155,13 @@ def apply(
 
 
 @triton.jit
-def _piece(positions, WIDTH: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's sample, its cut of LENGTH positions and their number, and its channels."""
+def _piece(program, positions, WIDTH: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr):
+    """A program's sample, its cut of LENGTH positions and their number, and its channels."""
     CHUNKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     cuts = tl.cdiv(positions, LENGTH)
-    index = tl.program_id(0) // CHUNKS
+    index = program // CHUNKS
     sample, cut = index // cuts.to(tl.int32), index % cuts.to(tl.int32)
-    channel = tl.program_id(0) % CHUNKS * BLOCK + tl.arange(0, BLOCK)
+    channel = program % CHUNKS * BLOCK + tl.arange(0, BLOCK)
     return sample.to(tl.int64), cut.to(tl.int64), cuts, channel
 
 

@@ -6,7 +6,7 @@ A kernel's signature says what it takes:
     NAME_stride, NAME_batch_stride   its distance between rows and between samples, in UNITs.
                                      Both are None where it is contiguous
     NAME_0_stride, ..., size_1, ...  in the strided layout, of each of three leading dimensions
-    rows, samples                    the call's counts
+    rows, samples                    the call's counts; rows in STEPs, if it takes that setting
     anything else                    a setting of that name, in lower case
 
 A tensor that these cannot describe is copied if it is only read, and refused otherwise.

@@ -95,7 +95,7 @@ def _by_rule(operation: Operation, direction: str, gpu: Gpu) -> Tile:
 def _forward_tile(norm: Norm) -> Tile:
     block = power_of_two(norm.width)
     if norm.layout == "channels":  # where a row's neighbours are what is contiguous
-        return Tile(_POSITIONS, min(block, 128), 256)
+        return _channels_tile(block, 32)
     if block > (8192 if _has_factor(norm) or not _aligned(norm) else 32768):
         return Tile(1, 8192, _MOST_THREADS)
     if block <= 2048:
@@ -104,10 +104,18 @@ def _forward_tile(norm: Norm) -> Tile:
     return Tile(1, block, min(block // each, _MOST_THREADS))
 
 
+def _channels_tile(block: int, each: int) -> Tile:
+    """Whole rows for as long as that leaves each channel a 32-byte sector."""
+    if 16 * block > each * _MOST_THREADS:
+        return Tile(_POSITIONS, 4 * each, 256)
+    rows = min(256, max(16, 256 * each // block))
+    return Tile(rows, block, max(128, rows * block // each))
+
+
 def _backward_tile(norm: Norm, gpu: Gpu) -> Tile:
     block, registers = power_of_two(norm.width), _REGISTERS if gpu.nvidia else None
     if norm.layout == "channels":
-        return Tile(_POSITIONS, min(block, 64), 256, registers=registers)
+        return _channels_tile(block, 16)._replace(registers=registers)
     half = norm.out_dtype.itemsize == (norm.dtype("h") or norm.out_dtype).itemsize == 2
     # Every parameter gradient takes a register for each element, and so does the dropout mask.
     costly = _has_factor(norm) or norm.saved == "y"
