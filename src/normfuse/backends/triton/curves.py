@@ -16,8 +16,9 @@ def curve(z, FUNCTION: tl.constexpr):
         steepness = tl.fma(z * z, 0.21406445, 1.59576912)
         value, slope = z * share, tl.fma(z * rate, steepness, share)
     elif FUNCTION == "silu":
-        share, rate = logistic(z)
-        value, slope = z * share, tl.fma(z, rate, share)
+        value, slope = swish(z, 1.0)
+    elif FUNCTION == "quick_gelu":
+        value, slope = swish(z, 1.702)
     elif FUNCTION == "sigmoid":
         value, slope = logistic(z)
     elif FUNCTION == "relu":
@@ -27,6 +28,14 @@ def curve(z, FUNCTION: tl.constexpr):
     else:
         value, slope = z, 1.0
     return value, slope
+
+
+@triton.jit
+def swish(z, RATE: tl.constexpr):
+    """z * sigmoid(RATE * z) and its slope."""
+    t = z if RATE == 1 else z * RATE
+    share, rate = logistic(t)
+    return z * share, tl.fma(t, rate, share)
 
 
 @triton.jit
