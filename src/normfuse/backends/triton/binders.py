@@ -15,11 +15,13 @@ from normfuse.backends.errors import KernelError
 from normfuse.backends.triton import (
     activate,
     backward,
+    clamped_glu,
     forward,
     glu,
     group_norm,
     loss,
     rotary,
+    scaled_add,
     tuning,
 )
 from normfuse.backends.triton.gpu import Gpu
@@ -218,6 +220,39 @@ def _glu(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tenso
     return launch
 
 
+def _clamped(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    kernel = Launcher(clamped_glu.clamped_glu, names, _settings(operation), tile, gpu)
+    input, width = names.index("input"), operation.width
+    chunks = _ceil_div(width // 2, tile.block)
+
+    def launch(tensors: Sequence[Any]) -> None:
+        if rows := tensors[input].numel() // width:
+            kernel((-(-rows // tile.rows) * chunks, 1), tensors, rows, 1)
+
+    return launch
+
+
+def _scaled_add(operation: Operation, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
+    sums, extent = _Sums(operation, names, gpu), _extent(operation)
+    settings = _settings(operation) | {f"sums_{n}": n in sums.names for n in ("dbias", "dscale")}
+    names = [*names, "partials" if sums.names else None]
+    kernel = Launcher(scaled_add.scaled_add, names, settings, tile, gpu)
+    chunks = _ceil_div(operation.width, tile.block)
+    most = max(1, 4 * gpu.processors // chunks)  # of the programs that write partials
+
+    def launch(tensors: Sequence[Any]) -> None:
+        samples, rows = extent(tensors[0])
+        if not (samples and rows):
+            return sums.zero(tensors)
+        programs = -(-rows // tile.rows)
+        programs = min(programs, max(1, most // samples)) if sums.names else programs
+        partials = sums.partials(floats, samples * programs)
+        kernel((samples * programs * chunks, 1), (*tensors, partials), rows, samples)
+        return sums.finish(partials, tensors, programs, samples)
+
+    return launch
+
+
 def _rotary(operation: Rotary, names: Names, tile: Tile, gpu: Gpu, floats: Tensor) -> Launch:
     sums, width = _Sums(operation, names, gpu), operation.width
     settings = {"eps": 0.0, "weight_offset": 0.0, "center": False, "rounding": tl.float32}
@@ -275,6 +310,10 @@ _BINDERS: dict[tuple[str, str], Callable[..., Launch]] = {
     ("activation", "backward"): _activation,
     ("glu", "forward"): _glu,
     ("glu", "backward"): _glu,
+    ("clamped_glu", "forward"): _clamped,
+    ("clamped_glu", "backward"): _clamped,
+    ("scaled_add", "forward"): _scaled_add,
+    ("scaled_add", "backward"): _scaled_add,
     ("rotary", "forward"): _rotary,
     ("rotary", "backward"): _rotary,
     ("cross_entropy", "forward"): _loss,
