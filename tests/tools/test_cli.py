@@ -298,6 +298,12 @@ def test_bench_says_when_memory_runs_out(tmp_path, monkeypatch):
         (["bench", "kernels"], "the suite is 'kernels', expected one of norms"),
         (["bench", "models", "--op", "rms_norm"], "--op is for `normfuse bench norms`"),
         (["try", "x", "--dtype", "int8"], "--dtype is 'int8'"),
+        (
+            ["try", "x", "--autocast", "float32"],
+            "--autocast is 'float32', expected one of",
+        ),
+        (["try", "x", "--batch", "0"], "--batch is 0, expected a number from 1"),
+        (["try", "x", "--lora", "-8"], "--lora is -8"),
         (["check", "--device", "tpu"], "--device is 'tpu', expected one of cpu"),
         (["try", "./no/such/folder"], "cannot load './no/such/folder': there is no such folder"),
         (["try", ""], "there is no such folder"),
@@ -314,7 +320,7 @@ def test_bad_input_gets_one_line(arguments, message):
 @pytest.mark.hub
 def test_try_on_a_pretrained_model(calls, brief):
     output = normfuse("try", "sentence-transformers/all-MiniLM-L6-v2")
-    assert "26 of 38 fused" in output and "stock peak MiB" in output
+    assert "26 of 38 fused" in output and "whole peak, MiB" in output
     assert largest_difference(output) < 2e-4
     assert calls["forward"] > 0 and calls["forward"] % 13 == 0
 

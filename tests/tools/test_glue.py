@@ -42,7 +42,7 @@ def test_glue_leaves_out_the_products(at_any_size, monkeypatch, calls):
 def test_a_jobs_peak_falls_with_and_without_checkpointing(monkeypatch, calls):
     monkeypatch.setattr(jobs, "_ROUNDS", 2)
     monkeypatch.setattr(jobs, "_TOKENS", (1, 128))
-    monkeypatch.setitem(jobs._SIZES, "num_hidden_layers", 4)
+    monkeypatch.setitem(jobs._MODELS["1b"].narrow, "num_hidden_layers", 4)
     kept, recomputed = (
         workloads.race(name, CPU, False).figures["normfuse peak, % of stock's"]
         for name in ("job-lora", "job-lora-checkpointing")

@@ -59,16 +59,16 @@ def test_the_host_suite(tmp_path, monkeypatch):
 @pytest.fixture
 def small_jobs(monkeypatch):
     monkeypatch.setattr(jobs, "_TOKENS", (1, 8))
-    for name, (kind, head, settings) in jobs._MODELS.items():
-        smaller = settings | {"num_hidden_layers": 1, "vocab_size": 256}
-        monkeypatch.setitem(jobs._MODELS, name, (kind, head, smaller))
+    for name, model in jobs._MODELS.items():
+        smaller = model.narrow | {"num_hidden_layers": 1, "vocab_size": 256}
+        monkeypatch.setitem(jobs._MODELS, name, model._replace(narrow=smaller))
 
 
 def test_the_peaks_suite(small_jobs, monkeypatch, tmp_path):
     here = contextlib.nullcontext([ThreadPoolExecutor(1)])
     monkeypatch.setattr(bench, "workers", lambda *_: here)
     names = ["job-lora-bfloat16-checkpointing", "job-autocast", "job-8b", "job-gemma2", "job-bert"]
-    names += ["job-gpt2", "job-vit"]
+    names += ["job-gpt2", "job-vit", "job-qwen3-bfloat16-short"]
     works = [word for name in names for word in ("--work", name)]
     output = normfuse("bench", "peaks", "--quick", *works, "--output", tmp_path / "r.json")
     races = Results.load(tmp_path / "r.json").races
@@ -86,5 +86,5 @@ def test_a_job_beside_the_compiler(small_jobs, monkeypatch):
 
 def test_the_jobs_names():
     usual = {"job", "job-lora", "job-checkpointing", "job-lora-checkpointing"}
-    assert usual == set(workloads.usual_names()) & set(jobs.JOBS) and len(jobs.JOBS) == 32
+    assert usual == set(workloads.usual_names()) & set(jobs.JOBS) and len(jobs.JOBS) == 64
     assert not jobs.JOBS["job-lora-checkpointing-no-logits"].logits

@@ -14,8 +14,8 @@ from normfuse import accelerate
 from normfuse.accelerate.probe.running import distance
 from normfuse.tools.bench import bytes_alone, clocks
 from normfuse.tools.bench.memory import kept_bytes, profiled
-from normfuse.tools.bench.models import Work, twin, with_liger
-from normfuse.tools.bench.results import OURS, Race
+from normfuse.tools.bench.models import Liger, Work, twin
+from normfuse.tools.bench.results import AGAIN, OURS, Race
 
 LIMIT = "limit"
 _HEAVY = re.compile(r"^(aten|mkldnn)::.*(mm$|mm_$|convolution|conv2d|conv_depthwise|attention)")
@@ -26,7 +26,7 @@ _TURNS = 10  # of whole steps, for each round: on a shared machine, one can be a
 def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race:
     """Each contender's glue, as its time; and its kept memory and whole step, as figures."""
     stock, device = work.model.train(), next(work.model.parameters()).device
-    models = {"stock": stock, "stock again": twin(stock), OURS: accelerate(twin(stock))}
+    models = {"stock": stock, AGAIN: twin(stock), OURS: accelerate(twin(stock))}
     expected = work.run(stock).detach()
     figures = {"relative output difference": distance(work.run(models[OURS]), expected)}
     step = functools.partial(_step, work, torch.randn_like(expected))
@@ -50,13 +50,12 @@ def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race
     whole = clocks.steps(steps, device, seconds=0, least=_TURNS * rounds)
     kept = {n: kept_bytes(functools.partial(work.run, m), device) for n, m in models.items()}
 
-    # Last, because Liger patches the module that the other contenders' classes come from.
-    if (model := with_liger(stock, device, fused_linear_cross_entropy=False)) is not None:
-        run = functools.partial(step, model)
+    if liger := Liger.of(stock, device, fused_linear_cross_entropy=False):
+        run = functools.partial(liger.run, step)
         glue["liger"] = [_glue_seconds(run, device) for _ in range(rounds)]
-        kept["liger"] = kept_bytes(functools.partial(work.run, model), device)
+        kept["liger"] = kept_bytes(functools.partial(liger.run, work.run), device)
 
-    least = min(whole["stock"] + whole["stock again"])
+    least = min(whole["stock"] + whole[AGAIN])
     figures["glue's share of stock's step, %"] = 100 * min(glue["stock"]) / least
     for contender in [each for each in whole if not each.startswith("stock")]:
         saved = min(glue["stock"]) - min(glue[contender])
@@ -75,7 +74,7 @@ def _step(work: Work, gradient: torch.Tensor, model: Any) -> None:
     model.zero_grad()
 
 
-def _glue_seconds(step: Callable[[], None], device: torch.device) -> float:
+def _glue_seconds(step: Callable[[], object], device: torch.device) -> float:
     """The profiler's self time, with each event at its least over several steps."""
     step()
     least: dict[tuple[str, int], float] = {}

@@ -13,36 +13,62 @@ import torch.nn.functional as F
 from normfuse import accelerate
 from normfuse.tools.bench import clocks
 from normfuse.tools.bench.memory import peak_bytes
-from normfuse.tools.bench.models import twin, with_liger
-from normfuse.tools.bench.results import OURS, Race
+from normfuse.tools.bench.models import Liger, twin
+from normfuse.tools.bench.results import AGAIN, OURS, Race
 
-# Llama 3.2 1B's proportions, at an eighth of its width.
-_SIZES: dict[str, Any] = {
-    "num_hidden_layers": 16, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 16032,
-    "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64,
-    "tie_word_embeddings": True, "use_cache": False,
+
+class _Model(NamedTuple):
+    """A GPU runs it at its real size, and a CPU with the same proportions at a fraction of that."""
+
+    kind: str  # transformers' model type
+    head: str
+    real: dict[str, Any]
+    narrow: dict[str, Any]
+    batch: tuple[int, int] = (4, 2048)  # on a GPU: samples, and the tokens of each
+
+
+def _decoder(layers: int, width: int, mlp: int, vocabulary: int, *heads: int) -> dict[str, Any]:
+    """`heads` are those of the queries and of the keys, and their size."""
+    return {
+        "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp,
+        "vocab_size": vocabulary, "num_attention_heads": heads[0], "num_key_value_heads": heads[1],
+        "head_dim": heads[2], "tie_word_embeddings": True, "use_cache": False,
+    }  # fmt: skip
+
+
+_UNTIED, _QUARTER = {"tie_word_embeddings": False}, {"hidden_size": 192, "num_attention_heads": 3}
+_GPT2 = {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+# Llama 3.2 1B, Llama 3 8B, Gemma 2 2B, Qwen3 0.6B, and the base models of the others.
+_MODELS = {
+    "1b": _Model(
+        "llama", "CausalLM", _decoder(16, 2048, 8192, 128256, 32, 8, 64),
+        _decoder(16, 256, 1024, 16032, 4, 1, 64),
+    ),
+    "8b": _Model(
+        "llama", "CausalLM", _decoder(32, 4096, 14336, 128256, 32, 8, 128) | _UNTIED,
+        _decoder(32, 256, 896, 8016, 4, 1, 64) | _UNTIED,
+    ),
+    "gemma2": _Model(
+        "gemma2", "CausalLM", _decoder(26, 2304, 9216, 256000, 8, 4, 256),
+        _decoder(13, 144, 576, 16000, 2, 1, 64), (2, 2048),
+    ),
+    "qwen3": _Model(
+        "qwen3", "CausalLM", _decoder(28, 1024, 3072, 151936, 16, 8, 128),
+        _decoder(14, 128, 384, 18992, 2, 1, 128),
+    ),
+    "bert": _Model(
+        "bert", "MaskedLM", {}, _QUARTER | {"intermediate_size": 768, "vocab_size": 7630}, (64, 512)
+    ),
+    "gpt2": _Model("gpt2", "CausalLM", _GPT2, _QUARTER | _GPT2 | {"vocab_size": 12564}, (16, 1024)),
+    "vit": _Model(
+        "vit", "ImageClassification", {"num_labels": 1000},
+        _QUARTER | {"intermediate_size": 768, "num_labels": 250}, (128, 0),
+    ),
 }  # fmt: skip
-# The base models of BERT, GPT-2 and ViT, at a quarter of their width.
-_BASE = {"num_hidden_layers": 12, "hidden_size": 192, "num_attention_heads": 3}
-# By name: transformers' model type, its head, and its settings.
-_MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "1b": ("llama", "CausalLM", _SIZES),
-    "8b": ("llama", "CausalLM", _SIZES | {
-        "num_hidden_layers": 32, "intermediate_size": 896, "vocab_size": 8016,
-        "tie_word_embeddings": False,
-    }),
-    "gemma2": ("gemma2", "CausalLM", _SIZES | {
-        "num_hidden_layers": 13, "hidden_size": 144, "intermediate_size": 576, "vocab_size": 16000,
-        "num_attention_heads": 2,
-    }),
-    "bert": ("bert", "MaskedLM", _BASE | {"intermediate_size": 768, "vocab_size": 7630}),
-    "gpt2": ("gpt2", "CausalLM", _BASE | {
-        "vocab_size": 12564, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False,
-    }),
-    "vit": ("vit", "ImageClassification", _BASE | {"intermediate_size": 768, "num_labels": 250}),
-}  # fmt: skip
-_TOKENS, _MIB = (4, 256), 1 << 20
-_ROUNDS, _FEWEST_ROUNDS, _SECONDS = 60, 5, 180  # long steps get the rounds that fit these seconds
+_TOKENS, _DIT_BATCH, _MIB = (4, 256), 128, 1 << 20
+_SHORT = 8  # a short job has this many times fewer tokens or images
+_ROUNDS, _FEWEST_ROUNDS = 60, 5
+_SECONDS = {"cpu": 180, "cuda": 1}  # long steps get the rounds that fit these
 
 
 class Job(NamedTuple):
@@ -51,10 +77,11 @@ class Job(NamedTuple):
     precision: str = "float32"  # or "bfloat16" for the weights, or "autocast" to bfloat16
     checkpointing: bool = False
     logits: bool = True
+    short: bool = False
 
     @property
     def name(self) -> str:
-        words = (self.model, "lora", self.precision, "checkpointing", "no-logits")
+        words = (self.model, "lora", self.precision, "checkpointing", "no-logits", "short")
         changed = [word for word, a, b in zip(words, self, Job(), strict=True) if a != b]
         return "-".join(["job", *changed])
 
@@ -62,19 +89,20 @@ class Job(NamedTuple):
 _DECODERS = (
     *(Job(), Job(lora=True), Job(precision="bfloat16"), Job(precision="autocast")),
     *(Job(lora=True, precision="bfloat16"), Job("8b"), Job("gemma2")),
+    *(Job(model, precision="bfloat16") for model in ("gemma2", "qwen3")),
+    Job("8b", lora=True, precision="bfloat16"),
 )
-JOBS = {
-    job.name: job
-    for job in (
-        *(
-            job._replace(checkpointing=checkpointing, logits=logits)
-            for logits, job, checkpointing in itertools.product(
-                (True, False), _DECODERS, (False, True)
-            )
-        ),
-        *map(Job, ("bert", "vit", "gpt2", "dit")),
-    )
-}
+_OTHERS = [
+    Job(model, precision=precision)
+    for model in ("bert", "vit", "gpt2", "dit")
+    for precision in ("float32", "autocast")
+]
+_FULL = [
+    job._replace(checkpointing=checkpointing, logits=logits)
+    for logits, job, checkpointing in itertools.product((True, False), _DECODERS, (False, True))
+] + _OTHERS
+_SHORTER = [job._replace(short=True) for job in _FULL if job.precision != "float32" and job.logits]
+JOBS = {job.name: job for job in (*_FULL, *_SHORTER)}
 
 
 def is_usual(name: str) -> bool:
@@ -84,79 +112,93 @@ def is_usual(name: str) -> bool:
 
 def race(name: str, device: torch.device, compile: bool = False, timed: bool = True) -> Race:
     """Unless `timed`, it has the peaks alone, which have no noise, and no rounds."""
-    job = JOBS[name]
-    torch.manual_seed(0)
-    stock, loss = _dit(device) if job.model == "dit" else _from_transformers(job, device)
+    return Contest(name, device, compile).race(timed)
 
-    def step(model: Any) -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=job.precision == "autocast"):
-            value = loss(model)
-        value.backward()
 
-    options: dict[str, Any] = {} if job.logits else {"logits": False}
-    models = {"stock": stock, **({"stock again": twin(stock)} if timed else {})}
-    models[OURS] = accelerate(twin(stock), **options)
-    figures: dict[str, float] = {}
-    # From here on the gradients exist, and count with the parameters.
-    longest = max([_seconds(step, model) for model in models.values()])
-    if compile and job.logits:  # or it would repeat the same job's with logits
-        compiled, start = twin(stock), time.perf_counter()
-        compiled.compile()
-        try:
-            figures["compile warm-up seconds"] = _seconds(step, compiled)
-            models["compile"] = compiled
-        except RuntimeError:  # a peer's limits must not end the run
-            figures["compile failed after seconds"] = time.perf_counter() - start
+class Contest:
+    """Building it runs each contender once, which compiles all that `race` needs."""
 
-    steps = {contender: functools.partial(step, model) for contender, model in models.items()}
-    peaks = {each: peak_bytes(steps[each], device) for each in steps if each != "stock again"}
-    count = min(_ROUNDS, max(_FEWEST_ROUNDS, int(_SECONDS / longest)))
-    rounds = clocks.steps(steps, device, seconds=0, least=count) if timed else {}
+    def __init__(self, name: str, device: torch.device, compile: bool) -> None:
+        self.name, self.job, self.device = name, JOBS[name], device
+        torch.manual_seed(0)
+        with device:
+            stock, self._loss = (_dit if self.job.model == "dit" else _transformers)(
+                self.job, device.type == "cuda"
+            )
+        ours = accelerate(twin(stock), logits=self.job.logits)
+        models = {"stock": stock, AGAIN: twin(stock), OURS: ours}
+        self.steps: dict[str, Callable[[], Any]] = {
+            contender: functools.partial(self._step, model) for contender, model in models.items()
+        }
+        if liger := Liger.of(stock, device):
+            self.steps["liger"] = functools.partial(liger.run, self._step)
 
-    # Last, because Liger patches the module that the other contenders' classes come from.
-    if (model := with_liger(stock, device)) is not None:
-        step(model)
-        peaks["liger"] = peak_bytes(run := functools.partial(step, model), device)
-        rounds |= clocks.steps({"liger": run}, device, seconds=0, least=count) if timed else {}
+        # From here on the gradients exist, and count with the parameters.
+        self.figures = {}
+        for contender in [each for each in self.steps if each != AGAIN]:
+            torch.manual_seed(0)
+            self.figures[f"{contender} loss"] = float(self.steps[contender]())
+        if compile and self.job.logits:  # or it would repeat the same job's with logits
+            compiled, start = twin(stock), time.perf_counter()
+            compiled.compile()
+            try:
+                self._step(compiled)
+                self.figures["compile warm-up seconds"] = time.perf_counter() - start
+                self.steps["compile"] = functools.partial(self._step, compiled)
+            except RuntimeError:  # a peer's limits must not end the run
+                self.figures["compile failed after seconds"] = time.perf_counter() - start
 
-    theirs = peaks.pop("stock")
-    shares = {f"{each} peak, % of stock's": 100 * peak / theirs for each, peak in peaks.items()}
-    return Race(name, rounds, {"stock peak MiB": theirs / _MIB, **shares, **figures})
+    def race(self, timed: bool = True) -> Race:
+        peaks = {n: peak_bytes(step, self.device) for n, step in self.steps.items() if n != AGAIN}
+        theirs, rounds = peaks.pop("stock"), {}
+        if timed:
+            once = clocks.steps({AGAIN: self.steps[AGAIN]}, self.device, 0, 1)[AGAIN][0]
+            count = min(_ROUNDS, max(_FEWEST_ROUNDS, int(_SECONDS[self.device.type] / once)))
+            rounds = clocks.steps(self.steps, self.device, seconds=0, least=count)
+        shares = {f"{n} peak, % of stock's": 100 * peak / theirs for n, peak in peaks.items()}
+        return Race(self.name, rounds, {"stock peak MiB": theirs / _MIB, **shares, **self.figures})
+
+    def _step(self, model: Any) -> torch.Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, self.job.precision == "autocast"):
+            loss = self._loss(model)
+        loss.backward()
+        return loss.detach()
 
 
 Built = tuple[Any, Callable[[Any], torch.Tensor]]  # a model, and from it or a copy to the loss
 
 
-def _from_transformers(job: Job, device: torch.device) -> Built:
-    transformers = importlib.import_module("transformers")
-    kind, head, settings = _MODELS[job.model]
-    config = transformers.AutoConfig.for_model(kind, **settings)
+def _transformers(job: Job, real: bool) -> Built:
+    transformers, shape = importlib.import_module("transformers"), _MODELS[job.model]
+    config = transformers.AutoConfig.for_model(shape.kind, **shape.real if real else shape.narrow)
     dtype = torch.bfloat16 if job.precision == "bfloat16" else torch.float32
-    model = getattr(transformers, f"AutoModelFor{head}").from_config(config, dtype=dtype)
+    model = getattr(transformers, f"AutoModelFor{shape.head}").from_config(config, dtype=dtype)
     if job.checkpointing:
         model.gradient_checkpointing_enable()
     if job.lora:  # peft keeps the adapters in float32
-        peft = importlib.import_module("peft")
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+        peft, rank = importlib.import_module("peft"), 16 if real else 2
+        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    samples, tokens = _batch(job, *shape.batch if real else _TOKENS)
     if job.model == "vit":
-        inputs = torch.randn(_TOKENS[0], 3, 224, 224, device=device)
-        labels = torch.randint(config.num_labels, _TOKENS[:1], device=device)
+        inputs = torch.randn(samples, 3, 224, 224)
+        labels = torch.randint(config.num_labels, (samples,))
     else:
-        inputs = labels = torch.randint(config.vocab_size, _TOKENS, device=device)
-    return model.to(device).train(), lambda model: model(inputs, labels=labels).loss
+        inputs = labels = torch.randint(config.vocab_size, (samples, tokens))
+    return model.train(), lambda model: model(inputs, labels=labels).loss
 
 
-def _dit(device: torch.device) -> Built:
-    """DiT-B at a quarter of its width, on 256 patches a sample."""
+def _dit(job: Job, real: bool) -> Built:
+    """DiT-B, on 256 patches a sample."""
     model = importlib.import_module("diffusers").DiTTransformer2DModel(
-        num_attention_heads=3, attention_head_dim=64, num_layers=12, sample_size=32
+        num_attention_heads=12 if real else 3, attention_head_dim=64, num_layers=12, sample_size=32
     )
-    noisy, noise = torch.randn(2, _TOKENS[0], 4, 32, 32, device=device)
-    steps = torch.arange(_TOKENS[0], device=device)
-    return model.to(device).train(), lambda model: F.mse_loss(model(noisy, steps, steps)[0], noise)
+    samples = _batch(job, _DIT_BATCH if real else _TOKENS[0], 0)[0]
+    (noisy, noise), steps = torch.randn(2, samples, 4, 32, 32), torch.arange(samples)
+    model = torch.nn.Module.to(model, noisy.device).train()
+    return model, lambda model: F.mse_loss(model(noisy, steps, steps)[0], noise)
 
 
-def _seconds(step: Callable[[Any], None], model: Any) -> float:
-    start = time.perf_counter()
-    step(model)
-    return time.perf_counter() - start
+def _batch(job: Job, samples: int, tokens: int) -> tuple[int, int]:
+    if not job.short:
+        return samples, tokens
+    return max(1, samples // _SHORT), tokens * min(samples, _SHORT) // _SHORT

@@ -1,6 +1,7 @@
 """Loading a user's model from Hugging Face, by name or folder, with sample inputs for it."""
 
 import importlib
+import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +22,10 @@ SENTENCES = (
     "She repaired the old radio with parts from a broken clock.",
     "How long does bread dough need to rise in a cold kitchen?",
 )
+_HEADS = ("LM", "LMHeadModel", "ConditionalGeneration", "Classification")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm")
+
+Inputs = Mapping[str, Any]
 
 
 class LoadError(OSError):
@@ -35,21 +39,37 @@ def pretrained(
     train: bool = False,
     unpad: bool = False,
 ) -> Work:
-    """A text model on a few sentences, or a vision or diffusion model on noise."""
+    """A model without its head, on its samples."""
+    model, inputs = with_samples(name, dtype, unpad)
+    tried(model, inputs := moved(inputs, device), device)
+    return Work(model, runner(inputs), train, unpad)
+
+
+def with_samples(
+    name: str, dtype: torch.dtype, unpad: bool, head: bool = False
+) -> tuple[Any, Inputs]:
+    """A text model with a few sentences, or a vision or diffusion model with noise."""
     config = _read(name, "config.json")
     if config is None:
-        model, inputs = _without_config(name, dtype)
-    elif "_class_name" in config and "model_type" not in config:
+        return _without_config(name, dtype)
+    if "_class_name" in config and "model_type" not in config:
         if unpad:
             raise LoadError("it is a diffusers model, and --unpad is for text models")
-        model, inputs = _from_diffusers(name, config["_class_name"], dtype)
-    else:
-        _check_model_type(config)
-        model, inputs = _from_transformers(name, dtype)
-    with _step(f"it does not run on sample inputs in {dtype} on {device}"), torch.no_grad():
-        work = Work(model.to(device), runner(_moved(inputs, device)), train, unpad)
-        work.run(model)  # some need inputs of other kinds as well
-    return work
+        return _from_diffusers(name, config["_class_name"], dtype)
+    _check_model_type(config)
+    return _from_transformers(name, dtype, _with_head(config) if head else "AutoModel")
+
+
+def tried(model: Any, inputs: Inputs, device: torch.device | str) -> Tensor:
+    """Moves the model, and gives its first output. Some need inputs of other kinds as well."""
+    dtype = next(model.parameters()).dtype
+    with step(f"it does not run on sample inputs in {dtype} on {device}"), torch.no_grad():
+        return runner(inputs)(model.to(device))
+
+
+def has_loss(model: Any) -> bool:
+    """Of a model or its class."""
+    return "labels" in inspect.signature(model.forward).parameters
 
 
 def load(auto: str, name: str, **options: Any) -> Any:
@@ -57,24 +77,34 @@ def load(auto: str, name: str, **options: Any) -> Any:
     return kind.from_pretrained(name, trust_remote_code=False, **options)
 
 
-def runner(inputs: Mapping[str, Tensor]) -> Callable[[Any], Tensor]:
-    real = inputs["attention_mask"][..., None] if "attention_mask" in inputs else 1
-    return lambda model: model(**inputs)[0] * real
+def runner(inputs: Inputs) -> Callable[[Any], Tensor]:
+    """Gives the first output, with zeros for any padding."""
+
+    def run(model: Any) -> Any:
+        y = model(**inputs)[0]
+        padded = "attention_mask" in inputs and y.ndim == 3
+        return y * inputs["attention_mask"][..., None] if padded else y
+
+    return run
+
+
+def installed(name: str) -> Any:
+    if find_spec(name) is None:
+        raise LoadError(f"that needs {name}: pip install {name}")
+    with step(f"{name} cannot be imported"):
+        return importlib.import_module(name)
 
 
 def _library(name: str) -> Any:
     """transformers or diffusers, told to print nothing."""
-    if find_spec(name) is None:
-        raise LoadError(f"that needs {name}: pip install {name}")
-    with _step(f"{name} cannot be imported"):
-        logging = importlib.import_module(f"{name}.utils.logging")
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    return importlib.import_module(name)
+    library = installed(name)
+    library.logging.set_verbosity(library.logging.CRITICAL)
+    library.logging.disable_progress_bar()
+    return library
 
 
 @contextmanager
-def _step(failure: str) -> Iterator[None]:
+def step(failure: str) -> Iterator[None]:
     try:
         yield
     except LoadError:
@@ -86,13 +116,13 @@ def _step(failure: str) -> Iterator[None]:
 
 def _read(name: str, file: str) -> dict[str, Any] | None:
     """One of the model's JSON files, if it has that one."""
-    with _step("it cannot be opened"):
+    with step("it cannot be opened"):
         if Path(name).is_file():
             raise LoadError("it is a file, expected the folder that save_pretrained wrote")
         path = Path(name, file) if name and Path(name).is_dir() else _download(name, file)
         if path is None or not path.exists():
             return None
-    with _step(f"its {file} cannot be read"):
+    with step(f"its {file} cannot be read"):
         found = json.loads(path.read_bytes())
     if not isinstance(found, dict):
         raise LoadError(f"its {file} holds no JSON object")
@@ -173,9 +203,19 @@ def _check_model_type(config: Mapping[str, Any]) -> None:
         raise LoadError("its config.json names no model of transformers or diffusers")
 
 
-def _from_transformers(name: str, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
-    with _step("its configuration or weights do not load"):
-        model = load("AutoModel", name, dtype=dtype)
+def _with_head(config: Mapping[str, Any]) -> str:
+    """The class that the model was saved from, if that has one of the usual losses."""
+    with step("its config.json names no class"):
+        saved = str((config.get("architectures") or [""])[0])
+        kind = getattr(_library("transformers"), saved, None) if saved.endswith(_HEADS) else None
+        return saved if kind and has_loss(kind) else "AutoModel"
+
+
+def _from_transformers(
+    name: str, dtype: torch.dtype, kind: str = "AutoModel"
+) -> tuple[Any, dict[str, Any]]:
+    with step("its configuration or weights do not load"):
+        model = load(kind, name, dtype=dtype)
     if model.main_input_name == "pixel_values":
         size = getattr(model.config, "image_size", 224)
         size = (size, size) if isinstance(size, int) else size
@@ -186,7 +226,7 @@ def _from_transformers(name: str, dtype: torch.dtype) -> tuple[Any, dict[str, An
     # Without any of these, transformers may make up a tokenizer that knows no words.
     if Path(name).is_dir() and not any(any(Path(name).glob(each)) for each in _TOKENIZER_FILES):
         raise LoadError("it has no tokenizer: save one there with tokenizer.save_pretrained")
-    with _step("its tokenizer does not work"):
+    with step("its tokenizer does not work"):
         tokenizer = load("AutoTokenizer", name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         inputs = dict(tokenizer(list(SENTENCES), padding=True, return_tensors="pt"))
@@ -201,9 +241,9 @@ def _from_transformers(name: str, dtype: torch.dtype) -> tuple[Any, dict[str, An
 def _from_diffusers(name: str, kind: object, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     if str(kind) not in diffusion.CLASSES:  # known before gigabytes of weights are read
         raise LoadError(f"it is diffusers' {kind}, expected one of {_diffusers_classes()}")
-    with _step("its configuration or weights do not load"):
+    with step("its configuration or weights do not load"):
         model = getattr(_library("diffusers"), str(kind)).from_pretrained(name, torch_dtype=dtype)
-    with _step("no sample inputs can be made for it"):
+    with step("no sample inputs can be made for it"):
         return model, diffusion.sample_inputs(model, dtype)
 
 
@@ -211,7 +251,7 @@ def _diffusers_classes() -> str:
     return ", ".join(diffusion.CLASSES)
 
 
-def _moved(value: Any, device: torch.device | str) -> Any:
+def moved(value: Any, device: torch.device | str) -> Any:
     if isinstance(value, dict):
-        return {name: _moved(each, device) for name, each in value.items()}
+        return {name: moved(each, device) for name, each in value.items()}
     return value.to(device)

@@ -10,8 +10,10 @@ from rich.text import Text
 
 from normfuse.tables import table
 from normfuse.tools.bench.grids import OPERATIONS, Cell
-from normfuse.tools.bench.results import Measurement, Race, Results, geometric_mean
+from normfuse.tools.bench.models import HELD
+from normfuse.tools.bench.results import AGAIN, Measurement, Race, Results, geometric_mean
 
+_CONTENDERS = {AGAIN: "stock again (the noise)", "compile": "torch.compile alone"}
 _MODES = {"forward": "forward", "training": "forward + backward", "backward": "backward"}
 
 
@@ -48,11 +50,23 @@ def tables(results: Results) -> Iterator[Table | Text]:
 def race_table(race: Race) -> Table:
     rows = [(f"{name} time", _duration(median(r))) for name, r in race.rounds.items()]
     for name in list(race.rounds)[1:]:
-        ratios = race.speedups(name)
-        low, middle, high = quantiles(ratios, method="inclusive")
-        rows.append((f"{name} speed-up", f"{middle:.2f}x (quartiles {low:.2f}-{high:.2f})"))
-    rows += [(name, f"{n:.3g}" if n < 100 else f"{n:,.0f}") for name, n in race.figures.items()]
+        rows.append((f"{name} speed-up", _speedup(race, name)))
+    rows += [(name, _figure(value)) for name, value in race.figures.items()]
     return table(race.name, ("measure", "value"), rows)
+
+
+def job_tables(race: Race) -> Iterator[Table]:
+    """Of `models.compare`'s race: a row for each contender, and then the other figures."""
+    figures, rows = dict(race.figures), []
+    peaks = {name: figures.pop(f"{name} peak MiB", None) for name in race.rounds}
+    totals = {name: figures[HELD] + peak for name, peak in peaks.items() if peak is not None}
+    for name, rounds in race.rounds.items():
+        speed = _duration(median(rounds)), "" if name == "stock" else _speedup(race, name)
+        total = totals.get(name)
+        memory = (_figure(total), f"{total / totals['stock']:.0%}") if total else ("", "")
+        rows.append((_CONTENDERS.get(name, name), *speed, *memory))
+    yield table(race.name, ("", "time", "speed-up", "whole peak, MiB", "of stock's"), rows)
+    yield table("", ("measure", "value"), [(name, _figure(n)) for name, n in figures.items()])
 
 
 def chart(results: Results, path: Path) -> None:
@@ -109,6 +123,15 @@ def _limits(results: Results) -> Iterator[tuple[object, ...]]:
 def _family(measurement: Measurement) -> str:
     operation = OPERATIONS.get(measurement.cell.operation)
     return operation.family if operation else ""
+
+
+def _speedup(race: Race, name: str) -> str:
+    low, middle, high = quantiles(race.speedups(name), method="inclusive")
+    return f"{middle:.2f}x (quartiles {low:.2f}-{high:.2f})"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
 
 
 def _duration(seconds: float) -> str:

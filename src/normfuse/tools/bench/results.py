@@ -11,6 +11,7 @@ from normfuse.tools.bench.grids import Cell
 
 FORMAT = 1
 OURS = "normfuse"
+AGAIN = "stock again"  # a second stock model, whose speed-up is the noise
 BYTES = "bytes alone"  # the limit, which is no peer
 COPIES = ("copy", "negate")  # two ways to move the bytes; the faster is the yardstick
 _KINDS = {
