@@ -72,7 +72,8 @@ endif()
 # The kernels' one source, compiled into the namespace `isa` with that instruction set's flags.
 function(add_instruction_set isa)
   add_library(${isa} OBJECT csrc/kernels/kernels.cpp csrc/kernels/group_kernels.cpp
-    csrc/kernels/layer_kernels.cpp csrc/kernels/loss_kernels.cpp csrc/kernels/scaled_kernels.cpp)
+    csrc/kernels/layer_kernels.cpp csrc/kernels/loss_kernels.cpp csrc/kernels/scaled_kernels.cpp
+    csrc/kernels/elementwise_kernels.cpp)
   string(TOUPPER ${isa} ISA)
   target_compile_definitions(${isa} PRIVATE NORMFUSE_ISA=${isa} NORMFUSE_${ISA})
   target_compile_options(${isa} PRIVATE ${ARGN})

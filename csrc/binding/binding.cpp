@@ -46,8 +46,11 @@ Options options_of(const Declaration& given) {
                                                          {"gelu", Function::gelu},
                                                          {"gelu_tanh", Function::gelu_tanh},
                                                          {"silu", Function::silu},
+                                                         {"quick_gelu", Function::silu},
                                                          {"sigmoid", Function::sigmoid},
                                                          {"one_plus", Function::one_plus}});
+  const bool quick = given.option<std::string>("function", "") == "quick_gelu";
+  options.rate = given.option("rate", quick ? 1.702 : 1.0);
   options.input_scale = given.choice<Per>("input_scale_per", {{"none", Per::none},
                                                               {"column", Per::column},
                                                               {"sample", Per::column},
@@ -237,7 +240,7 @@ template <bool backward>
 ffi::Function activation(Declaration& given) {
   const Options options = options_of(given);
   require(options.storage != Type::mixed, "storage", "be one type");
-  require(options.function <= Function::gelu_tanh, "function", "be an activation");
+  require(options.function <= Function::silu, "function", "be an activation");
   const bool reads = !backward || options.function != Function::identity;
   const Slot input = reads ? given.required("input") : given.slot("input");
   const Slot bias = given.slot("bias"), seed = given.slot("seed");
@@ -275,6 +278,59 @@ ffi::Function glu(Declaration& given) {
         const auto rows = [&](Slot slot) { return slot.of(args).rows(extent, options); };
         Glu call{options, extent.rows, rows(gate),  rows(up),
                  rows(y), rows(dy),    rows(dgate), rows(dup)};
+        run(kernels, call, threads);
+      });
+}
+
+template <bool backward>
+ffi::Function clamped_glu(Declaration& given) {
+  const Options options = options_of(given);
+  require(options.width % 2 == 0, "width", "be even");
+  ClampedGlu bare{};
+  bare.options = options, bare.options.width /= 2;
+  bare.interleaved = given.option("interleaved", false), bare.closed = given.option("closed", true);
+  bare.limit = given.option("limit", 0.0), bare.offset = given.option("offset", 0.0);
+  const Slot input = given.required("input"), half = given.required(backward ? "dy" : "y");
+  const Slot dinput = backward ? given.required("dinput") : Slot{};
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Extent extent = input.of(args).extent(options);
+        const Extent halved = half.of(args).extent(bare.options);
+        require(halved.rows == extent.rows, half.name, "have the input's rows");
+        ClampedGlu call = bare;
+        call.rows = extent.rows;
+        call.input = input.of(args).rows(extent, options);
+        call.dinput = dinput.of(args).rows(extent, options);
+        (backward ? call.dy : call.y) = half.of(args).rows(halved, bare.options);
+        run(kernels, call, threads);
+      });
+}
+
+template <bool backward>
+ffi::Function scaled_add(Declaration& given) {
+  const Options options = options_of(given);
+  require(options.layout <= Layout::groups, "layout", "be one of rows");
+  const auto of_backward = [&](const char* name) { return backward ? given.slot(name) : Slot{}; };
+  const Slot dinput = of_backward("dinput"), dbias = of_backward("dbias");
+  const Slot dscale = of_backward("dscale"), dy = backward ? given.required("dy") : Slot{};
+  const Slot input = !backward || dscale ? given.required("input") : given.slot("input");
+  const Slot residual = backward ? Slot{} : given.required("residual");
+  const Slot y = backward ? Slot{} : given.required("y");
+  const Slot bias = given.slot("bias"), scale = given.required("scale");
+  return bound(
+      given, options, NORMFUSE_BODY {
+        const Extent extent = (backward ? dy : input).of(args).extent(options);
+        const auto rows = [&](Slot slot) { return slot.of(args).rows(extent, options); };
+        ScaledAdd call{};
+        call.options = options, call.rows = extent.rows, call.samples = extent.samples;
+        call.input = rows(input), call.residual = rows(residual), call.y = rows(y);
+        call.dy = rows(dy), call.dinput = rows(dinput);
+        call.bias = bias.of(args).columns(extent, options);
+        call.scale = scale.of(args).columns(extent, options);
+        call.dbias = dbias.of(args).columns(extent, options, true);
+        call.dscale = dscale.of(args).columns(extent, options, true);
+        require(!call.bias.batch_stride && !call.dbias.batch_stride, "bias", "be one row");
+        require(!call.dscale.shared, "dscale", "have a row for each sample");
         run(kernels, call, threads);
       });
 }
@@ -416,6 +472,10 @@ NORMFUSE_EXPORT(bind_activation_forward, activation<false>)
 NORMFUSE_EXPORT(bind_activation_backward, activation<true>)
 NORMFUSE_EXPORT(bind_glu_forward, glu<false>)
 NORMFUSE_EXPORT(bind_glu_backward, glu<true>)
+NORMFUSE_EXPORT(bind_clamped_glu_forward, clamped_glu<false>)
+NORMFUSE_EXPORT(bind_clamped_glu_backward, clamped_glu<true>)
+NORMFUSE_EXPORT(bind_scaled_add_forward, scaled_add<false>)
+NORMFUSE_EXPORT(bind_scaled_add_backward, scaled_add<true>)
 NORMFUSE_EXPORT(bind_rotary_forward, rotary<false>)
 NORMFUSE_EXPORT(bind_rotary_backward, rotary<true>)
 NORMFUSE_EXPORT(bind_group_norm_forward, group_norm<false>)

@@ -45,6 +45,7 @@ struct Options {
   Layout layout;
   Saved saved;
   Function function;  // of the gate, the scale or the activation
+  float rate;         // for an activation or a clamped gate, silu is z * sigmoid(rate * z)
   Per input_scale;
   Quantization quantization;
 };
@@ -134,6 +135,23 @@ struct Glu {
   Rows gate, up, y, dy, dgate, dup;
 };
 
+// Either direction of a gate that clamps. The width is y's, and the input has twice the columns.
+struct ClampedGlu {
+  Options options;
+  Index rows;
+  bool interleaved, closed;
+  float limit, offset;
+  Rows input, y, dy, dinput;
+};
+
+// Either direction of an addition with a factor on its branch.
+struct ScaledAdd {
+  Options options;
+  Index rows, samples;
+  Rows input, residual, y, dy, dinput;
+  Columns bias, scale, dbias, dscale;
+};
+
 // A tensor with dense rows and three leading dimensions. One that broadcasts has strides of zero.
 struct Strided {
   char* data;
@@ -192,6 +210,10 @@ struct Kernels {
   // Rows of an activation, whose buffers hold one padded row.
   void (*activate)(const Activation&, Index begin, Index end, float* scratch, float* partials);
   void (*glu)(const Glu&, Index begin, Index end);
+  void (*clamped_glu)(const ClampedGlu&, Index begin, Index end);
+  // Rows of one sample, whose parameters are prepared. Both buffers hold two padded rows: for
+  // dbias, and for dscale.
+  void (*scaled_add)(const ScaledAdd&, Index begin, Index end, float* scratch, float* partials);
   // Backward with a norm has 2 + kMostTileRows prepared rows of scratch, and any partials have two.
   void (*rotary)(const Rotary&, Index begin, Index end, float* scratch, float* partials);
   // One step for pieces [begin, end) of a unit, which has `partials` to itself.

@@ -5,7 +5,7 @@
 //   backward:  dinput = dropout(dy) * f'(z)        dbias = the sum over rows of that
 #pragma once
 
-#include "vector/curves.h"
+#include "vector/activations.h"
 #include "vector/dropout.h"
 #include "vector/storage.h"
 
@@ -27,19 +27,56 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
     const Row output =
         UsualForm<false, false>::output(row_of(backward ? call.dinput : call.y, row));
     const RowMask mask = call.seed ? RowMask::of(call.seed, row) : RowMask{};
-    sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
-      if (!backward || f != Function::identity) S::prefetch(input, column + kAhead);
+    const auto load = [&](Index column, auto extent) NORMFUSE_LAMBDA {
+      if (backward && f == Function::identity) return Pack{};
+      S::prefetch(input, column + kAhead);
+      const Pack z = S::load(input, column, extent);
+      return call.bias.data ? z + S::load(call.bias, column, extent) : z;
+    };
+    const auto fetch = [&](Index column) NORMFUSE_LAMBDA {
       if (backward) S::prefetch(dy, column + kAhead);
       if (!backward || call.dinput.data) S::prefetch(output, column + kAhead);
-      Pack z = backward && f == Function::identity ? Pack{} : S::load(input, column, extent);
-      if (call.bias.data) z = z + S::load(call.bias, column, extent);
-      const Curve a = evaluate<f>(z.a), b = evaluate<f>(z.b);
+    };
+    const auto store = [&](Index column, auto extent, Curve a, Curve b) NORMFUSE_LAMBDA {
       Pack result{a.value, b.value};
       if (backward) result = S::load(dy, column, extent) * Pack{a.slope, b.slope};
       if (call.seed) result = result * mask.factors<S>(column, call.options);
       if (!backward || call.dinput.data) S::store(output, column, extent, result);
       if (sums) put(pending + column, get(pending + column) + result);
-    });
+    };
+    if constexpr (f > Function::relu && kLanes < 16) {
+      // In one loop, the formula's long chain would fill the processor's scheduler with
+      // instructions that must wait. So each of its three steps has a loop over a few packs.
+      constexpr Index kRun = 512;  // columns
+      constexpr bool exact = f == Function::gelu;
+      const Smooth<f> curve{call.options.rate};
+      alignas(64) float inputs[kRun], powers[kRun], inverses[kRun];
+      for (Index first = 0; first < width; first += kRun) {
+        const Index count = width - first < kRun ? width - first : kRun;
+        sweep(0, count, [&](Index at, auto extent) NORMFUSE_LAMBDA {
+          const Pack z = load(first + at, extent);
+          put(inputs + at, z), put(powers + at, {curve.exponent(z.a), curve.exponent(z.b)});
+          if (exact) put(inverses + at, {curve.inverse(z.a), curve.inverse(z.b)});
+        });
+        for (Index at = 0; at < count; at += kPack) {
+          const Pack exponent = get(powers + at);
+          fetch(first + at);
+          put(powers + at, {decay(exponent.a), decay(exponent.b)});
+        }
+        sweep(0, count, [&](Index at, auto extent) NORMFUSE_LAMBDA {
+          const Pack z = get(inputs + at), power = get(powers + at);
+          const Pack u = get((exact ? inverses : powers) + at);
+          store(first + at, extent, curve.from(z.a, power.a, u.a), curve.from(z.b, power.b, u.b));
+        });
+      }
+    } else {
+      sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+        const Pack z = load(column, extent);
+        fetch(column);
+        store(column, extent, evaluate<f>(z.a, call.options.rate),
+              evaluate<f>(z.b, call.options.rate));
+      });
+    }
     if (sums && ((row + 1 - begin) % kRowsPerCarry == 0 || row + 1 == end)) {
       for (Index column = 0; column < width; column += kPack)
         carry(total + column, pending + column);

@@ -4,7 +4,7 @@
 //   dgate = dy * up * f'(gate)        dup = dy * f(gate)
 #pragma once
 
-#include "vector/curves.h"
+#include "vector/activations.h"
 #include "vector/storage.h"
 
 namespace normfuse::NORMFUSE_ISA {

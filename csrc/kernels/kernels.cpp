@@ -1,5 +1,4 @@
 // The kernels of one instruction set. The build compiles this file once for each.
-#include "kernels/activation.h"
 #include "kernels/layer_kernels.h"
 #include "kernels/norm/backward.h"
 #include "kernels/norm/channels.h"
@@ -62,20 +61,6 @@ void backward_channels(const Backward& call, Index begin, Index end, Index block
   run(call, begin, end, block, scratch, partials);
 }
 
-template <class S, Function... f>
-void activate_any(const Activation& call, Index begin, Index end, float* scratch, float* partials) {
-  static constexpr decltype(Kernels::activate) variants[][2] = {
-      {activate<S, f, false>, activate<S, f, true>}...};
-  variants[int(call.options.function)][call.dy.data != nullptr](call, begin, end, scratch,
-                                                                partials);
-}
-
-template <class S>
-constexpr auto activations =
-    activate_any<S, Function::identity, Function::relu, Function::gelu, Function::gelu_tanh>;
-template <>
-constexpr decltype(Kernels::activate) activations<Storage<Type::mixed>> = nullptr;
-
 template <Type storage, class S = Storage<storage>>
 constexpr Kernels kernels_for{S::prepare,
                               sigmoid,
@@ -86,8 +71,10 @@ constexpr Kernels kernels_for{S::prepare,
                               scaled_backward<storage>,
                               forward_channels<S>,
                               backward_channels<S>,
-                              activations<S>,
+                              activation<storage>,
                               glu<storage>,
+                              clamped_glu,
+                              scaled_add<storage>,
                               rotary<storage>,
                               group_norm<storage>,
                               cross_entropy<storage>,

@@ -11,7 +11,12 @@ template <Type storage>
 void scaled_backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,
                      float* partials);
 template <Type storage>
+void activation(const Activation& call, Index begin, Index end, float* scratch, float* partials);
+template <Type storage>
 void glu(const Glu& call, Index begin, Index end);
+void clamped_glu(const ClampedGlu& call, Index begin, Index end);
+template <Type storage>
+void scaled_add(const ScaledAdd& call, Index begin, Index end, float* scratch, float* partials);
 template <Type storage>
 void rotary(const Rotary& call, Index begin, Index end, float* scratch, float* partials);
 template <Type storage>

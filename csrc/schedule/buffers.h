@@ -49,6 +49,11 @@ inline void convert(const Kernels& kernels, Columns& parameter, float offset, In
   parameter = {reinterpret_cast<char*>(prepared), sizeof(float), Type::float32, true};
 }
 
+template <class... Tensors>
+void move_to(Index sample, Tensors&... tensors) {
+  ((tensors.data += tensors.data ? sample * tensors.batch_stride : 0), ...);
+}
+
 inline Index bytes_of(std::initializer_list<const Rows*> tensors, Index elements) {
   Index bytes = 0;
   for (const Rows* tensor : tensors) bytes += tensor->data ? elements * size_of(tensor->type) : 0;

@@ -1,4 +1,4 @@
-// Runs a whole call of glu or rotary.
+// Runs a whole call of a gate, a scaled addition or rotary.
 #include <algorithm>
 
 #include "schedule/buffers.h"
@@ -60,6 +60,52 @@ void run(const Kernels& kernels, Glu& call, int threads) {
   }
   share(rows, workers_for(rows * width, rows, threads), threads,
         [&](int, Index begin, Index end) { kernels.glu(call, begin, end); });
+}
+
+void run(const Kernels& kernels, ClampedGlu& call, int threads) {
+  const Index rows = call.rows, width = call.options.width;
+  prepare_output(call.y, rows, width, false);
+  prepare_output(call.dinput, rows, 2 * width, false);
+  share(rows, workers_for(2 * rows * width, rows, threads), threads,
+        [&](int, Index begin, Index end) { kernels.clamped_glu(call, begin, end); });
+}
+
+void run(const Kernels& kernels, ScaledAdd& call, int threads) {
+  const Index rows = call.rows, samples = call.samples, width = call.options.width;
+  const Index stride = padded(width), each = call.dbias.data || call.dscale.data ? 2 * stride : 0;
+  const Index groups = each ? groups_for(rows, width) : std::min<Index>(rows, threads);
+  const int workers = workers_for(samples * rows * width, samples * groups, threads);
+
+  Scratch scratch;
+  convert(kernels, call.bias, 0, width, scratch);
+  advise(call.dy.data ? call.dinput : call.y, samples * rows * width);
+  float* own = scratch.take(workers * (stride + each));
+  float* partials = scratch.take(samples * groups * each);
+  share(samples * groups, workers, threads, [&](int worker, Index begin, Index end) {
+    float* scale = own + worker * (stride + each);
+    for (Index task = begin; task < end; ++task) {
+      const Index sample = task / groups, group = task % groups;
+      ScaledAdd part = call;
+      move_to(sample, part.input, part.residual, part.y, part.dy, part.dinput, part.scale);
+      kernels.prepare(part.scale, 0, width, scale);
+      part.scale.data = reinterpret_cast<char*>(scale);
+      kernels.scaled_add(part, rows * group / groups, rows * (group + 1) / groups, scale + stride,
+                         partials + task * each);
+    }
+  });
+  if (call.dbias.data) {
+    kernels.finish(call.dbias, partials, each, samples * groups, nullptr, 0, width);
+  }
+  if (!call.dscale.data) return;
+  share(samples, workers_for(samples * groups * width, samples, threads), threads,
+        [&](int, Index begin, Index end) {
+          for (Index sample = begin; sample < end; ++sample) {
+            Columns dscale = call.dscale;
+            move_to(sample, dscale);
+            const float* first = groups ? partials + sample * groups * each + stride : nullptr;
+            kernels.finish(dscale, first, each, groups, nullptr, 0, width);
+          }
+        });
 }
 
 void run(const Kernels& kernels, Rotary& call, int threads) {

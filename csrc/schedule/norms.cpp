@@ -1,8 +1,7 @@
-#include "schedule/schedule.h"
-
 #include <algorithm>
 
 #include "schedule/buffers.h"
+#include "schedule/schedule.h"
 #include "schedule/threads.h"
 
 namespace normfuse {
@@ -165,11 +164,6 @@ void run_rows(const Kernels& kernels, Backward& call, int threads) {
 }
 
 // ---- Samples and groups: each is a call of its own, with its own parameters.
-
-template <class... Tensors>
-void move_to(Index sample, Tensors&... tensors) {
-  ((tensors.data += tensors.data ? sample * tensors.batch_stride : 0), ...);
-}
 
 template <class Call, class Move>
 void run_samples(const Kernels& kernels, const Call& call, int threads, Move move) {

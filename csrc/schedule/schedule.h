@@ -19,6 +19,8 @@ void run(const Kernels& kernels, Forward& call, int threads);
 void run(const Kernels& kernels, Backward& call, int threads);
 void run(const Kernels& kernels, Activation call, int threads);
 void run(const Kernels& kernels, Glu& call, int threads);
+void run(const Kernels& kernels, ClampedGlu& call, int threads);
+void run(const Kernels& kernels, ScaledAdd& call, int threads);
 void run(const Kernels& kernels, Rotary& call, int threads);
 void run(const Kernels& kernels, GroupNorm& call, int threads);
 void run(const Kernels& kernels, CrossEntropy& call, int threads);

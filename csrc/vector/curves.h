@@ -1,7 +1,6 @@
-// Activations and gates, each with its slope.
+// Exponentials, and the gates that are made of them, each with its slope.
 #pragma once
 
-#include "vector/normal_tail.h"
 #include "vector/pack.h"
 
 namespace normfuse::NORMFUSE_ISA {
@@ -46,43 +45,6 @@ NORMFUSE_INLINE Vec lesser_share(Vec exponent) {
 NORMFUSE_INLINE Curve logistic(Vec sign, Vec lesser) {
   const Vec greater = 1 - lesser;
   return {sign < 0 ? lesser : greater, lesser * greater};
-}
-
-NORMFUSE_INLINE Curve gelu_anywhere(Vec z) {
-  const Vec size = magnitude(z);
-  // The normal distribution's tail is its density times a polynomial in u: a minimax fit, within
-  // 1e-7 of the tail near zero and 5e-5 of it at 12.
-  const Vec bell = decay(z * z * (-kLog2E / 2)), u = 1 / fma(size, splat(0.34f), splat(1));
-  const Vec tail = bell * u *
-                   polynomial(u, 0.136112599f, 0.128868458f, 0.16003004f, -0.0377142818f,
-                              0.271808293f, -0.204974035f, 0.0458688981f);
-  const Vec share = z < 0 ? tail : 1 - tail;
-  return {z * share, fma(z * 0.39894228f, bell, share)};
-}
-
-template <Function f>
-NORMFUSE_INLINE Curve evaluate(Vec z) {
-  const Vec size = magnitude(z);
-  if constexpr (f == Function::gelu) {
-    if constexpr (kLanes < 16) return gelu_anywhere(z);
-    const Vec slope = piecewise(kNormalTail.slope, size);
-    const Curve near{fma(-size, piecewise(kNormalTail.tail, size), z < 0 ? Vec{} : z),
-                     z < 0 ? slope : 1 - slope};
-    const Ints outside = ~(size < kLastPieceEnds);
-    if (__builtin_expect(!any(outside), true)) return near;
-    const Curve far = gelu_anywhere(z);
-    return {outside ? far.value : near.value, outside ? far.slope : near.slope};
-  } else if constexpr (f == Function::gelu_tanh) {
-    // (1 + tanh(t)) / 2 = sigmoid(2t), with 2t = a z + b z^3.
-    constexpr float a = 1.59576912f, b = a * 0.044715f;
-    const auto [share, slope] =
-        logistic(z, lesser_share(size * polynomial(z * z, -kLog2E * a, -kLog2E * b)));
-    return {z * share, fma(z * slope, polynomial(z * z, a, 3 * b), share)};
-  } else if constexpr (f == Function::relu) {
-    return {z < 0 ? Vec{} : z, z <= 0 ? Vec{} : splat(1)};
-  } else {
-    return {z, splat(1)};
-  }
 }
 
 struct Gated {
