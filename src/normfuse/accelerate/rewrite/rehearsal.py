@@ -137,7 +137,7 @@ class Rehearsal:
             if match:
                 self.sorts.add(match.sort)
                 results[node] = list(site(node, match))
-            if isinstance(node, ast.Call) and (match is None or match.sort == "loss"):
+            if isinstance(node, ast.Call) and (match is None or match.sort in ("loss", "rotary")):
                 last, passed = None, feeds(node)
                 if node.args and getattr(body.matches.get(node.args[0]), "sort", "") == "delegate":
                     results[node] = results.get(node.args[0], [])  # as chunking calls that method

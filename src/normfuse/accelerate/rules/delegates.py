@@ -35,7 +35,7 @@ def _rewritten(plan: Plan, owner: type, function: Value, place: int, takers: fro
     return REWRITER.function(plan, owner, plan.fixed("{}", function), place, takers)
 
 
-def _method(owner: type, is_passed: bool, plan: Plan, method: Value) -> Any:
+def of_method(owner: type, is_passed: bool, plan: Plan, method: Value) -> Any:
     """Whatever the attribute holds now, if that is still a method."""
     own = "type({0}) is {1} and {0}.__self__ is {2}"
     if not plan.holds(own, method, MethodType, plan.module, assumed=False):
@@ -85,7 +85,7 @@ def _handover(owner: type, plan: Plan, callee: Value) -> Any:
     )
 
 
-def _is_method(node: ast.AST, body: Body) -> bool:
+def is_method(node: ast.AST, body: Body) -> bool:
     """Whether it is `self.name` or `super().name`, for a function of the model's own."""
     classes = list(body.owner.__mro__)
     match node:
@@ -121,12 +121,14 @@ def match_handover(node: ast.expr, body: Body) -> Match | None:
 
 def match(node: ast.expr, body: Body) -> Match | None:
     if isinstance(node, ast.Call):
-        if not _is_method(node.func, body):
+        if not is_method(node.func, body):
             return match_handover(node, body)
-        decide = functools.partial(_method, body.owner, False)
+        decide = functools.partial(of_method, body.owner, False)
         return Match("delegate", decide, [node.func], (), Effect.UNKNOWN, is_callee=True)
     parent = body.parents.get(node)
     # A method that is handed to `checkpoint`, or to transformers' chunking.
-    if isinstance(parent, ast.Call) and parent.args[:1] == [node] and _is_method(node, body):
-        return Match("delegate", functools.partial(_method, body.owner, True), [node], gives=False)
+    if isinstance(parent, ast.Call) and parent.args[:1] == [node] and is_method(node, body):
+        return Match(
+            "delegate", functools.partial(of_method, body.owner, True), [node], gives=False
+        )
     return None
