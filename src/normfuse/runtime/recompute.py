@@ -45,6 +45,11 @@ class _Local(threading.local):
 local = _Local()
 
 
+def in_scope() -> bool:
+    """Whether recipes hold: a scope is open, and nobody else has pushed hooks since."""
+    return ((hooks := saving.top_hooks(False)) and hooks[0]) is local.pack
+
+
 def made(kernel: Kernel, seed: Tensor | None, *operands: Any) -> Tensor:
     """Run the kernel, and remember how. Its operands are to be ones that are saved in any case."""
     result: Tensor = kernel.run(*operands, None, seed)
@@ -54,9 +59,7 @@ def made(kernel: Kernel, seed: Tensor | None, *operands: Any) -> Tensor:
 
 def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any) -> None:
     """Note that the kernel would give this result."""
-    if result.grad_fn is None or not saving.hooks_are_allowed():
-        return
-    if ((hooks := saving.top_hooks(False)) and hooks[0]) is not local.pack:
+    if result.grad_fn is None or not (saving.hooks_are_allowed() and in_scope()):
         return
     recipes, kept, versions = local.recipes, [*operands, None, seed], []
     for index, operand in enumerate(operands):
@@ -84,10 +87,7 @@ def _recipe_of_all(x: Tensor) -> Recipe | None:
 
 
 # A template for guards, and what fills it: whether a module's call needs a scope of its own.
-NEEDS_A_SCOPE = (
-    "{}() and ({}(False) or (None,))[0] is not {}.pack",
-    *(torch.is_grad_enabled, saving.top_hooks, local),
-)
+NEEDS_A_SCOPE = "{}() and not {}()", torch.is_grad_enabled, in_scope
 
 
 def scoped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -115,9 +115,7 @@ def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: An
     """`function(x, ...)`, which saves the recipe for x if there is one."""
     outer, key, pack = saving.top_hooks(False), id(x.untyped_storage()), local.pack
     recipe = local.recipes.get(key)
-    if recipe is None or x._version or x.dtype is not recipe.dtype:
-        return function(x, *args, **kwargs)
-    if (outer and outer[0]) is not pack:
+    if recipe is None or x._version or x.dtype is not recipe.dtype or not in_scope():
         return function(x, *args, **kwargs)
     local.pack = saver = _Saver()
     saver.recipe, saver.x, saver.key, saver.outer = recipe, x, key, outer

@@ -22,7 +22,6 @@ from normfuse.accelerate.rewrite.links import Effect, Match
 from normfuse.accelerate.rewrite.rehearsal import Delegated
 from normfuse.accelerate.rules import expressions
 from normfuse.runtime import recompute
-from normfuse.runtime.private import saving
 from normfuse.runtime.private.calls import recorded
 
 
@@ -55,7 +54,7 @@ def _unless_traced(written: Callable[..., Any], rewritten: Callable[..., Any]) -
     def method(*args: object, **kwargs: object) -> Any:
         if is_compiling() or recorded():
             return written(*args, **kwargs)
-        if (saving.top_hooks(False) or (None,))[0] is not recompute.local.pack:
+        if not recompute.in_scope():
             return recompute.scoped(rewritten, *args, **kwargs)
         return rewritten(*args, **kwargs)
 
