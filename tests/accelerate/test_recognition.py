@@ -18,6 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from normfuse import accelerate, report
+from normfuse.accelerate import marks
 from normfuse.accelerate.probe import running
 from normfuse.accelerate.probe.running import distance
 from normfuse.accelerate.recognize import formulas
@@ -347,6 +348,7 @@ def test_the_census(calls, at_any_size):
             fused = accelerate(copy.deepcopy(randomised(stock).eval()))
             kinds = [entry.kind for entry in report(fused) if entry.applied and not entry.name]
             kinds = [kind for kind in kinds if kind not in ("group_norm", "adaptive_norm")]
+            kinds *= marks.handler_of(fused) != "chain"  # whose call of torch's norm is fused
             calls.clear()
             for kind, dtype in itertools.product(kinds, (F32, BF16)):
                 shape = (2, WIDTH, 9, 5)[: 3 if "Squeeze" in name else 4]
