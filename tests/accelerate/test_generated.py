@@ -123,6 +123,14 @@ def change_parameters(file, model, draw):
     model.layer_scale.gamma = nn.Parameter(torch.full((1, 1), 2.0, dtype=dtype))
 
 
+def change_a_wrapped_norm(file, model, draw):
+    if inner := getattr(model.norm3, "inner", None):
+        inner.eps = 0.5
+        if draw.random() < 0.5:
+            inner.register_forward_hook(lambda module, args, y: y.roll(1, -1))
+    model.norm4.root = 2.0
+
+
 def freeze(file, model, draw):
     for _, parameter in sorted(model.named_parameters()):
         parameter.requires_grad_(draw.random() < 0.5)
@@ -135,7 +143,7 @@ def evaluate(file, model, draw):
 CHANGES = [
     *(hook_a_child, hook_inputs_and_gradients, patch_a_child, replace_a_child, script_a_child),
     *(parametrise, subclass_a_child, patch_methods, patch_classes, patch_helpers, change_settings),
-    *(change_childrens_settings, change_parameters, freeze, evaluate),
+    *(change_childrens_settings, change_parameters, change_a_wrapped_norm, freeze, evaluate),
 ]
 
 
@@ -145,7 +153,7 @@ CHANGES = [
 @contextlib.contextmanager
 def patched_functions(file):
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("gelu", "silu", "linear", "layer_norm"):
+        for name in ("gelu", "silu", "linear", "layer_norm", "rms_norm", "normalize"):
             real = getattr(F, name)
             patch.setattr(F, name, lambda *args, real=real, **kwargs: 0.5 * real(*args, **kwargs))
         yield
@@ -292,5 +300,5 @@ def test_generated_forwards(first, tmp_path, calls, checked_kernels):
     assert seen["compared"] > 5 * 120
     often = ("forward kernel", "backward kernel", "activation kernel", "residual", "mlp")
     assert min(seen[each] for each in often) > 40
-    others = ("glu kernel", "rotary kernel", "group_norm kernel", "adaptive_norm")
+    others = ("glu kernel", "rotary kernel", "group_norm kernel", "adaptive_norm", marks.FORK)
     assert min(seen[each] for each in others) > (0 if first else 4)

@@ -45,6 +45,30 @@ class Rms(nn.Module):
         return self.weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
 
 
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.LayerNorm({WIDTH}, elementwise_affine=False)
+        self.gain = nn.Parameter(torch.ones(1, 1, {WIDTH}))
+
+    def forward(self, x):
+        return self.inner(x) * (self.gain + 1)
+
+
+class UnitRows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.root = nn.Parameter(torch.ones({WIDTH})), {WIDTH} ** 0.5
+
+    def forward(self, x):
+        return F.normalize(x, dim=-1) * self.root * self.gain
+
+
+class Channels(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
 class WrittenGelu(nn.Module):
     def forward(self, x):
         return x * 0.5 * (1 + torch.erf(x / 2**0.5))
@@ -108,6 +132,8 @@ class Base(nn.Module):
         self.relu = nn.ReLU(inplace=True)
         self.norm0, self.norm1 = nn.LayerNorm({WIDTH}), Rms()
         self.norm2 = nn.RMSNorm({WIDTH}, 1e-6)
+        self.norm3, self.norm4, self.channels = Wrapped(), UnitRows(), Channels({WIDTH})
+        self.gain = nn.Parameter(torch.ones({WIDTH}))
         self.log0, self.log1 = Logger("log0"), Logger("log1")
         self.stack = nn.Sequential(
             nn.Linear({WIDTH}, 24), nn.GELU(), nn.Dropout(1e-12), nn.Linear(24, {WIDTH})
@@ -119,8 +145,9 @@ class Base(nn.Module):
         return self.drop0(self.fc0(x))
 """
 CHILDREN = (
-    "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide bare group norm0 norm1 norm2 log0 stack".split()
-)
+    "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide bare group norm0 norm1 norm2 log0 stack "
+    "norm3 norm4 channels"
+).split()
 
 # {v}, {w} and {u} are variables. {L}, {A}, {D}, {N} and {G} are children: a linear layer, an
 # activation, a dropout, a norm and a logger.
@@ -187,6 +214,26 @@ STATEMENTS = [
     "{v} = {w}.transpose(0, 1).contiguous().transpose(0, 1)",
     "{v} = {w}.flatten(0, 1).view(x.shape)",
     "{v} = ({w} + {u}).reshape(x.shape)",
+    "{v} = {w}.transpose(1, 2).contiguous().transpose(1, 2) + {L}({u})\n"
+    "{v} = {v} + {G}({N}({v}))\n{u} = {G}({v})",
+    "{v} = {D}({w}.transpose(0, 1).contiguous().transpose(0, 1)) * self.gain + {u}\n"
+    "{v} = {v} + {G}({N}({v}))",
+    "{v} = {w} + {D}({L}({u}))\n{v} = {v}.reshape(-1, {v}.shape[-1])\n"
+    "{v} = {G}({v} + {L}({N}({v}))).reshape(x.shape)",
+    "{v} = {G}({N}(({L}({w}) + {u}).flatten(0, 1))).reshape(x.shape)",
+    "{v} = {N}(({w} + {u}[:1]).contiguous().view(x.shape))",
+    "g = {w}.transpose(1, 2) + {u}.transpose(1, 2)\n"
+    "{v} = {G}(g * self.channels(g)).transpose(1, 2)",
+    "{v} = {w} + {L}({N}({w}))",
+    "r = {w}\ng = {N}({w})\n{u} = {G}({u})\n{v} = {D}({L}(g)) + r",
+    "g = {N}({w})\n{v} = {w} + {u}\nif FLAG:\n    {v} = {N}({v} + g) + {w}",
+    "r = {w} * 1\ng = {N}(r)\nif r.requires_grad:\n    r.register_hook(lambda g: 2 * g)\n"
+    "{v} = r + {L}(g)",
+    "r = {w} * 1\ng = {N}(r).detach()\nself.relu(r)\n{v} = r + g",
+    "{v} = {w} + {u}\n{v} = {v} + {L}(F.layer_norm({v}, x.shape[-1:], self.gain))",
+    "{v} = {w} + {L}(F.rms_norm({w}, [len(self.gain)], eps=EPS))",
+    "{v} = F.layer_norm({w}, (16,)) * (1 + {u}[:, :1]) + {v}[:, 1:2]",
+    "{v} = {A}(F.group_norm({w}, 1, eps=EPS))",
     "{v} = self.stack({w})",
     "{v} = self.helper({w})",
     "{v} = self.__private({w})",
@@ -243,7 +290,7 @@ HELPERS = [
     "return x + {D}({G}(x))",
 ]
 DECORATORS = ["", "", "@logged", "@scaled\n@logged", "@torch.enable_grad()"]
-_KINDS = {"L": ("fc", 2), "A": ("act", 4), "D": ("drop", 2), "N": ("norm", 3), "G": ("log", 2)}
+_KINDS = {"L": ("fc", 2), "A": ("act", 4), "D": ("drop", 2), "N": ("norm", 5), "G": ("log", 2)}
 
 
 def _filled(draw, template, *blocks):

@@ -18,6 +18,7 @@ NEARLY_NONE = 1e-12  # a rate that takes the dropout path and drops nothing
 # inputs and results might change them through `.data`; or its own code might.
 PROTECTION, EXPOSED, RAW = "in_place", "exposed", "raw_access"
 RECOMPUTE = "recompute"  # it has a linear layer whose input backward can make again
+FORK = "fork"  # it has a norm whose backward can add the gradient of a residual
 CALLED, DROPOUT = "called", "dropout"  # these are only noted
 
 
@@ -51,7 +52,7 @@ class Mark(tuple[str, ...]):
     met_a_mode = False  # whether the last forward went to stock for a function mode
 
     def __init__(self, kinds: Iterable[str] = ()) -> None:
-        self.is_for_backward = {PROTECTION, RECOMPUTE}.issuperset(self)  # and for nothing else
+        self.is_for_backward = {PROTECTION, RECOMPUTE, FORK}.issuperset(self)  # and no more
         self.ran: dict[object, tuple[Finding, ...]] = {}  # what each site did last
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from normfuse.accelerate.handlers import blocks, norms, torch_attention
 from normfuse.accelerate.integrations import hf_attention, hf_layers, layer_probe
 from normfuse.accelerate.marks import Finding
 from normfuse.accelerate.plan import devices
+from normfuse.accelerate.recognize import norm_calls
 from normfuse.accelerate.swap import Place
 from normfuse.ops.declaration import KERNEL_DTYPES
 from normfuse.runtime.private.modules import is_hooked
@@ -84,6 +85,7 @@ def accelerate(
     wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
     wanted |= {marks.PROTECTION} if wanted else set()
     wanted |= {marks.RECOMPUTE} if norms or mlp else set()
+    wanted |= {marks.FORK} if norms and residuals else set()
     changes: dict[nn.Module, tuple[str, set[str]]] = {}
 
     def add(module: nn.Module, handler: str, *kinds: str) -> None:
@@ -153,6 +155,10 @@ def examined(caller: str, model: nn.Module, wanted: Collection[str]) -> Iterator
             () if not marks.has_python_forward(module) else [taken] if taken else _EXAMINED
         ):
             if findings := swap.HANDLERS[handler].examine(module, place):
+                if not taken and norms.is_declined(findings):  # it may call torch's function
+                    inside = blocks.examine(module, place)
+                    if any(each.fusable and each.kind in norm_calls.NAMES for each in inside):
+                        handler, findings = "chain", inside
                 obstacle = "" if taken else _obstacle(module, fixed)
                 findings = [
                     _confirmed(module, handler, each, wanted, obstacle) for each in findings

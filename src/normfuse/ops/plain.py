@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from normfuse.ops import checks
@@ -73,6 +74,18 @@ class PlainNorm(Norm):
         if len(self.columns) == 1:
             return None
         return (*self.shape_of(per, shape)[: -len(self.columns)], self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForkedNorm(PlainNorm):
+    """For a backward kernel that adds `dh`, a second gradient of the input. It has no route."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("y", "h")
+
+    def describe(self, name: str) -> tuple[str, torch.dtype | None]:
+        return super().describe("input" if name == "h" else name)
 
 
 def _normalized_shape(function: str, given: Any, shape: Shape) -> Shape:

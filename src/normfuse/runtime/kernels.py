@@ -24,15 +24,19 @@ class Kernel:
         self._routed = functools.partial(route.ROUTES[kind.NAME], normfuse, options)
         # Takes the operands, `out` and a seed.
         self.run: Callable[..., Any] = self._routed if routed else self._bind
+        self.call: bound.BoundCall | None = None
 
     def _bind(self, *arguments: Any) -> Any:
-        operands, device = arguments[:-2], arguments[0].device
-        operation = route.validate(normfuse, self.kind, self._options, operands, None)
-        backend = selection.choose(device, operation.obstacle(False))
-        self.run = self._routed
-        if backend != "reference":
-            self.run = bound.bind(operation, backend, self._forced is not None, device).run
+        self.run = call.run if (call := self.bind(*arguments[:-2])) else self._routed
         return self.run(*arguments)
+
+    def bind(self, *operands: Any) -> bound.BoundCall | None:
+        """None if only the reference serves."""
+        device = operands[0].device
+        operation = route.validate(normfuse, self.kind, self._options, operands, None)
+        if (backend := selection.choose(device, operation.obstacle(False))) != "reference":
+            self.call = bound.bind(operation, backend, self._forced is not None, device)
+        return self.call
 
     def again(self, *arguments: Any) -> Any:
         """`run` for backward, which may be outside `use_backend`, or on another thread."""

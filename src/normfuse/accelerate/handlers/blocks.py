@@ -1,6 +1,7 @@
 """Modules with children: their forward runs rewritten, and a `Sequential`'s by the same rules."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from normfuse.accelerate import foreign, marks
 from normfuse.accelerate.marks import MARK, Finding
 from normfuse.accelerate.plan.planning import Assumed, Plan, Setting
 from normfuse.accelerate.plan.sites import Site
-from normfuse.accelerate.probe import code
-from normfuse.accelerate.recognize import callees
+from normfuse.accelerate.probe import code, stock
+from normfuse.accelerate.recognize import callees, norm_calls
 from normfuse.accelerate.rewrite.engine import NOBODY, REWRITER
 from normfuse.accelerate.rewrite.rehearsal import SEQUENTIAL, Rehearsal, Stage
 from normfuse.accelerate.rules import expressions, sums
@@ -19,6 +20,7 @@ from normfuse.accelerate.swap import Handler, Place
 from normfuse.runtime.private.modules import is_hooked, is_leaf
 
 _CALL = functools.partial(expressions.call, ())
+_BACKWARD = f"{sums.NO_NORM}, so only the sum of their gradients is fused"
 _HOOKED = "a child that it needs has a hook, so it is called"
 
 
@@ -46,28 +48,31 @@ def stage() -> Stage:
 
 
 def rehearsed(module: nn.Module, place: Place, hooks: bool = False) -> Rehearsal:
-    return place.stage.rehearsed(module, Assumed(place.dtype, place.on_gpu, hooks, set()))
+    return place.stage.rehearsed(module, _assumed(place, hooks))
+
+
+def _assumed(place: Place, hooks: bool = False) -> Assumed:
+    return Assumed(place.dtype, place.on_gpu, hooks, set())
 
 
 def examine(module: nn.Module, place: Place) -> list[Finding]:
     if is_leaf(module):
-        return []
-    plan, bare = (
-        Plan({}, Setting(), Assumed(place.dtype, place.on_gpu, False, set())),
-        rehearsed(module, place),
-    )
+        return _of_a_leaf(module, place)
+    plan, bare = Plan({}, Setting(), _assumed(place)), rehearsed(module, place)
     kinds = (
         {type(each): each for each in module.children()}
         if len(bare.findings) or bare.obstacle
         else {}
     )
     by_kind = {
-        k: callees.callee(plan, plan.let("{}", each), (), ()).role for k, each in kinds.items()
+        k: norm_calls.callee(plan, plan.let("{}", each), (), ()).role for k, each in kinds.items()
     }
     roles = [by_kind.get(type(each), "other") for each in module.children()]
     if bare.obstacle:
         return [Finding(kind, False, bare.obstacle) for kind in _likely_kinds(module, roles)]
     found = marks.summary(each for each in bare.findings if _counts(each, module, roles))
+    if Finding(marks.FORK, True) in found:
+        found = [f._replace(reason=_BACKWARD) if f.reason == sums.NO_NORM else f for f in found]
     if not any(map(is_hooked, module.children())):
         return found
     fused = {each.kind for each in rehearsed(module, place, hooks=True).findings if each.is_fused}
@@ -77,6 +82,16 @@ def examine(module: nn.Module, place: Place) -> list[Finding]:
         else each
         for each in found
     ]
+
+
+def _of_a_leaf(module: nn.Module, place: Place) -> list[Finding]:
+    """Its calls of torch's norms."""
+    forward = inspect.unwrap(marks.forward_of(module))
+    names = code.names(forward) if inspect.isfunction(forward) else set()
+    if stock.is_torchs(forward) or names.isdisjoint(norm_calls.NAMES):
+        return []
+    found = marks.summary(rehearsed(module, place).findings)
+    return [each for each in found if each.fusable and each.kind not in ("mlp", "adapter")]
 
 
 def _likely_kinds(module: nn.Module, roles: Sequence[str]) -> list[str]:

@@ -41,7 +41,7 @@ def _rows(plan: Plan, own: Child, x: Dense) -> Value | None:
 
 def _pays(plan: Plan, kind: str, norm: Norm, x: Dense) -> bool:
     pays = plan.pays(None, x, norm.work._replace(operators=norm.work.operators - 2))  # the route
-    plan.note_on(norm.mark, Finding(kind, True, "" if pays else TOO_SMALL, not pays))
+    norm.note(plan, Finding(kind, True, "" if pays else TOO_SMALL, not pays))
     return pays
 
 
@@ -118,6 +118,14 @@ def _forward(rule: Rule, original: Any) -> Callable[..., Any]:
 # ---- Which modules belong to each
 
 
+def is_declined(findings: list[Finding]) -> bool:
+    """Whether they say that the module looks like a norm, and that no kernel is all of it."""
+    first = findings[0]
+    return first.kind in ("norm", group_norms.KIND) and not (
+        first.fusable or first.reason == ALREADY
+    )
+
+
 def _examine_torch(module: nn.Module, place: Place) -> list[Finding]:
     forward = marks.forward_of(module)
     if forward in norms.OURS:
@@ -139,6 +147,10 @@ def _examine_other(module: nn.Module, place: Place) -> list[Finding]:
         module, (nn.LayerNorm, nn.RMSNorm)
     )
     if not is_leaf(module):
+        if not stock.is_torchs(forward) and norms.takes(forward, 1):
+            for call in norms.likely_calls(module):
+                if not isinstance(found := norms.verdict(module, forward, call).found, str):
+                    return [] if found.ours else [Finding(KINDS[found.center], True)]
         return [Finding("norm", False, "it has child modules")] if named and has_tensors else []
     if stock.is_torchs(forward):
         return [Finding("norm", False, "its forward has a decorator of torch's")] if named else []
@@ -161,7 +173,7 @@ def _examine_forms(
     """Whether a leaf with `count` arguments is a norm in one of these forms of call."""
     if (forward := marks.forward_of(module)) in _OUR_CHANNELS:
         return [Finding("channel_norm", False, ALREADY)]
-    if next(module.parameters(False), None) is None or not is_leaf(module):
+    if next(module.parameters(), None) is None or (count > 1 and not is_leaf(module)):
         return []
     if stock.is_torchs(forward) or not norms.takes(forward, count):
         return []

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from normfuse.accelerate.probe import running
-from normfuse.accelerate.probe.audit import ARITHMETIC, AUTOCAST_QUERIES, RESHAPES, Audit
+from normfuse.accelerate import marks
+from normfuse.accelerate.probe import running, stock
+from normfuse.accelerate.probe.audit import ARITHMETIC, AUTOCAST_QUERIES, RESHAPES, Audit, name_of
 from normfuse.accelerate.probe.running import Declined, distance, noise
 from normfuse.accelerate.probe.sandbox import Sandbox
 from normfuse.functional import channel_layer_norm, gated_rms_norm, layer_norm, rms_norm
@@ -25,11 +27,14 @@ _ALLOWED = (
     | AUTOCAST_QUERIES
     | RESHAPES
     | frozenset("mean sum var var_mean std norm linalg_norm linalg_vector_norm".split())
-    | frozenset("layer_norm rms_norm unsqueeze expand_as getitem".split())
+    | frozenset("layer_norm rms_norm normalize unsqueeze expand_as getitem".split())
 )
 _PERMUTES = frozenset("permute transpose movedim".split())
 _GATES = frozenset(("silu", "sigmoid"))
 WIDEST = 1 << 16
+# `F.normalize` divides by max(norm, eps). For its default eps, an RMSNorm that adds eps ** 2 to the
+# sum of squares differs by more than a rounding only in rows whose norm is between 1e-15 and 3e-9.
+_NORMALIZE, _FLOOR = stock.function("normalize"), 1e-12
 
 
 class Call(NamedTuple):
@@ -57,7 +62,7 @@ class Formula(NamedTuple):
     gate: str = "none"  # as in Spec
     group_size: int | None = None
     # The strides of the result: "dense" with the width last, "input" for the order of the input's,
-    # or "unknown".
+    # "rms_norm" for that of torch's function, or "unknown".
     layout: str = "unknown"
     ours: bool = False  # whether the module calls normfuse's function itself
     save_output: bool = False  # as it passes that function
@@ -107,10 +112,14 @@ def probe(sandbox: Sandbox, call: Call) -> Formula:
     """The formula that gives the module's outputs and gradients on random parameters."""
     parameters: dict[str, Tensor] = {}
     allowed = _ALLOWED | (_PERMUTES if call.axis == 1 else _GATES if call.gate else frozenset())
-    audit, gates = Audit(allowed, functools.partial(_is_width, call)), list[Tensor]()
+    audit, gates = _Audit(allowed, call), list[Tensor]()
     delegated: dict[str, bool] = {}
 
-    def substitute(path: str, value: object) -> Tensor:
+    def substitute(path: str, value: object) -> Any:
+        if isinstance(value, nn.Module):
+            if parametrize.is_parametrized(value) or not marks.has_python_forward(value):
+                raise Declined(f"it calls {path}")
+            return sandbox.inlined(value, path)
         if path not in parameters:
             raise _Unprepared(path, value)
         return parameters[path]
@@ -119,6 +128,7 @@ def probe(sandbox: Sandbox, call: Call) -> Formula:
         f: _unaudited(f, audit, delegated) for f in (layer_norm, rms_norm)
     }
     replacements[strides.as_elementwise] = lambda y, x: y  # as it is for a contiguous input
+    replacements[_NORMALIZE] = _normalize
     forward = sandbox.method(audit, substitute, replacements)
     autocast = functools.partial(
         torch.autocast, call.device.type, call.autocast, call.autocast is not None
@@ -126,14 +136,15 @@ def probe(sandbox: Sandbox, call: Call) -> Formula:
 
     def ours(formula: Formula, x: Tensor) -> Tensor:
         with autocast():
-            weight, bias = (parameters.get(name or "") for name in (formula.weight, formula.bias))
+            names = formula.weight, formula.bias
+            weight, bias = (parameters[name].flatten() if name else None for name in names)
             return (
                 formula.gated(x, gates[0], weight) if gates else formula.over_rows(x, weight, bias)
             )
 
-    def run(x: Tensor) -> Tensor:
+    def run(x: Tensor, as_it_is: bool = False) -> Tensor:
         """The argument and the result have the width last."""
-        x = x.movedim(-1, call.axis).contiguous()
+        x = x if as_it_is else x.movedim(-1, call.axis).contiguous()
         while True:
             try:
                 with running.unchanged(x, *gates), autocast(), audit:
@@ -161,6 +172,8 @@ def probe(sandbox: Sandbox, call: Call) -> Formula:
         # At its root, epsilon is half of the denominator, and any other place for it shows.
         for scale in (*(math.sqrt(eps) for eps in epsilons if eps), 0.0, 50.0):
             samples.append((x := (base * scale).to(call.dtype), run(x)))
+        if "normalize" in audit.names:
+            epsilons = [_FLOOR**2 / call.width]
         operands = (*gates, *parameters.values())
         coarsest = max(torch.finfo(t.dtype).eps for t in (*samples[0], *operands))
         candidates = _candidates(call, parameters, epsilons, samples[0][1].dtype)
@@ -185,7 +198,40 @@ def probe(sandbox: Sandbox, call: Call) -> Formula:
     formula = formula._replace(operators=audit.operators + 1)  # one for its Python
     if "layer_norm" in audit.names and y.is_contiguous():
         return formula._replace(layout="dense")
-    return formula if audit.names & (RESHAPES | _PERMUTES) else formula._replace(layout="input")
+    if audit.moves_rows or "rms_norm" in delegated:
+        return formula
+    if "rms_norm" in audit.names:
+        return formula._replace(layout="rms_norm")
+    if call.axis == -1 and not gates:  # `rstd * x` would have the order of rstd
+        backwards = [*reversed(range(call.ndim))]
+        x = x.detach().permute(backwards).contiguous().permute(backwards)
+        if run(x, as_it_is=True).stride() != x.stride():
+            return formula
+    return formula._replace(layout="input")
+
+
+class _Audit(Audit):
+    def __init__(self, allowed: frozenset[str], call: Call) -> None:
+        super().__init__(allowed, functools.partial(_is_width, call))
+        self._width, self.moves_rows = call.width, False  # a parameter may be reshaped freely
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not self.paused and name_of(func) in RESHAPES | _PERMUTES:
+            self.moves_rows |= not args or args[0].numel() != self._width
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = _FLOOR) -> Any:
+    if eps != _FLOOR:
+        raise Declined("it clamps its norm at an eps of its own")
+    return _NORMALIZE(input, p, dim, eps)  # type: ignore[operator]
+
+
+def is_vector(tensor: Tensor) -> bool:
+    """Whether at most one of its dimensions is not 1."""
+    return sum(size != 1 for size in tensor.shape) <= 1
 
 
 def _is_width(call: Call, x: Tensor, dim: int) -> bool:
@@ -220,11 +266,13 @@ def _parameter(path: str, value: object, call: Call, count: int) -> Tensor:
     if not isinstance(value, Tensor):
         raise Declined(f"it calls {path}")
     # ZeRO-3 leaves a parameter empty between its module's calls.
-    if value.shape not in ((call.width,), (0,)) or value.dtype not in KERNEL_DTYPES or count == 2:
+    shape = (call.width,) if value.shape == (0,) else value.shape
+    fits = is_vector(value) and math.prod(shape) == call.width
+    if not fits or value.dtype not in KERNEL_DTYPES or count == 2:
         raise Declined(f"its {path} is no weight or bias of the last dimension")
     values = 1 + noise(call.width, seed=2 + count) / 2
     values[count::3] -= 3.25  # so that a weight's magnitude is not taken for the weight
-    return values.to(call.device, value.dtype)
+    return values.reshape(shape).to(call.device, value.dtype, copy=True)
 
 
 def _candidates(

@@ -1,4 +1,4 @@
-"""torch's GroupNorm, known by its forward."""
+"""torch's GroupNorm, known by its forward or its function."""
 
 from typing import NamedTuple
 
@@ -46,24 +46,28 @@ def groups(plan: Plan, child: Child, x: Dense) -> Groups | None:
     """If the kernel gives stock's result for this input. If not, stock runs, or raises."""
     if child.forward is not FORWARD or not plan.holds("{}.group_norm is {}", F, FUNCTION):
         return None
-    count, eps = (
-        children.setting(plan, children.attribute(plan, child, n)) for n in ("num_groups", "eps")
-    )
+    names = "num_groups", "weight", "bias", "eps"
+    given = {name: children.attribute(plan, child, name) for name in names}
+    return of(plan, given, x, children.mark(plan, child))
+
+
+def of(plan: Plan, given: dict[str, Value], x: Dense, mark: Value | None) -> Groups | None:
+    """The same from the arguments of torch's function."""
+    count, eps = (children.setting(plan, given[name]) for name in ("num_groups", "eps"))
     if type(count) is not int or count < 1 or type(eps) is not float or eps < 0 or x.ndim < 3:
         return None
     if not plan.holds("{0}[1] % {1} == 0 and {0}.numel() > {0}[0]", x.shape, count):
         return None
-    weight, bias = (children.optional(plan, child, name) for name in ("weight", "bias"))
+    weight, bias = (
+        None if plan.holds("{} is None", given[name]) else given[name]
+        for name in ("weight", "bias")
+    )
     if not all(plan.column(each, x, 1) for each in (weight, bias) if each):
         return None
     keeps: bool | None = x.ndim in (4, 5)  # torch has no other channels-last format
     if keeps and plan.on_gpu(x) and not plan.is_contiguous(x):
         keeps = plan.fixed("{}({}, {})", _keeps_layout, x.device, x.ndim)
-    return (
-        None
-        if keeps is None
-        else Groups(count, eps, weight, bias, keeps, children.mark(plan, child))
-    )
+    return None if keeps is None else Groups(count, eps, weight, bias, keeps, mark)
 
 
 def _keeps_layout(device: torch.device, ndim: int) -> bool | None:

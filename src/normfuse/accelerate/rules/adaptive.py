@@ -107,6 +107,8 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
         return None
     if (norm := x.norm_for(plan, callee)) is None or not norm.is_bare:
         return None
+    if add_norm.is_permuted(plan, x, norm):
+        return None
     facts = Facts(x.facts.shape, norm.formula.out_dtype, x.facts.ndim, x.facts.device)
     return _NormedSum(facts, x, callee, norm)
 

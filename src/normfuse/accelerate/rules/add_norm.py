@@ -22,10 +22,25 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     if not isinstance(x, Sum) or (norm := x.norm_for(plan, callee)) is None:
         return None
     y = normalized(plan, x, norm)
+    if is_permuted(plan, x, norm):
+        return x.as_stock(plan, y)
     if not (plan.goes_to("product") or (plan.goes_to("call") and not x.holder)):
         return y
     facts = Facts(x.facts.shape, norm.formula.out_dtype, x.facts.ndim, x.facts.device)
     return Branch(facts, branch.fresh(facts, plan.once(y)), kind=KIND)  # a dropout may follow
+
+
+def is_permuted(plan: Plan, total: Sum, norm: Norm) -> bool:
+    """Whether stock's y is."""
+    return norm.formula.layout != "dense" and total.permuted_like(plan) is not None
+
+
+def options(norm: Norm, dropout_p: float, returns_sum: bool) -> tuple[object, ...]:
+    formula = norm.formula
+    return (
+        formula.center, formula.eps, 1.0, dropout_p, returns_sum, None,
+        *norm.options, formula.out_dtype, formula.save_output,
+    )  # fmt: skip
 
 
 def normalized(plan: Plan, total: Sum, norm: Norm) -> Value:
@@ -33,16 +48,13 @@ def normalized(plan: Plan, total: Sum, norm: Norm) -> Value:
     # y can be made again from the sum, which the kernel then saves in place of a tensor of its own.
     remakes = not formula.save_output and plan.is_worth_remaking(total.facts)
     returns_sum = remakes or bool(total.holder)
-    options = (
-        formula.center, formula.eps, 1.0, total.branch.dropout_p, returns_sum, None,
-        *norm.options, formula.out_dtype, formula.save_output,
-    )  # fmt: skip
+    settings = options(norm, total.branch.dropout_p, returns_sum)
     if total.scaled:
-        kernel = plan.kernel(ScaledAddNorm, options, None)
+        kernel = plan.kernel(ScaledAddNorm, settings, None)
         operands.append(total.scale)
     else:
         alike = plan.alike(total.residual, total.facts)
-        kernel = plan.kernel(AddNorm, options, total.facts if alike else None)
+        kernel = plan.kernel(AddNorm, settings, total.facts if alike else None)
     results = plan.run(kernel, *operands, norm.weight, norm.bias)
     if not returns_sum:
         return results

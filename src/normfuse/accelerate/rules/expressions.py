@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Operand, Plan
-from normfuse.accelerate.recognize import callees
+from normfuse.accelerate.recognize import callees, norm_calls
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import Body
@@ -18,7 +18,7 @@ from normfuse.accelerate.rewrite.links import Effect, Match
 Binary = Callable[[Plan, Operand, Operand], Operand | None]
 
 TO_A_LOSS = frozenset(["logits", "loss"])
-_EVERY = ("call", "sum", "product")
+EVERY = ("call", "sum", "product")
 
 ON_CALL: list[Callable[[Plan, Callee, Operand], Operand | None]] = []
 ON_PRODUCT: list[Binary] = []
@@ -26,7 +26,7 @@ ON_SUM: list[Binary] = []
 
 
 def call(keywords: Sequence[str], plan: Plan, function: Value, x: Operand, *rest: Value) -> Operand:
-    callee = callees.callee(plan, function, rest, keywords)
+    callee = norm_calls.callee(plan, function, rest, keywords)
     found = next(filter(None, (rule(plan, callee, x) for rule in ON_CALL)), None)
     return found or callee.called(plan, plan.value(x))
 
@@ -52,7 +52,7 @@ def may_be_child(function: ast.expr, body: Body) -> bool:
 def is_known(function: ast.expr) -> bool:
     """Whether it has the name of one of torch's functions that a kernel computes."""
     name = getattr(function, "attr", getattr(function, "id", None))
-    return name in callees.FUNCTION_NAMES and flow.is_pure(function)
+    return name in (*callees.FUNCTION_NAMES, *norm_calls.NAMES) and flow.is_pure(function)
 
 
 def written_out(node: ast.Call) -> tuple[list[ast.expr], list[str]] | None:
@@ -70,7 +70,7 @@ def match(node: ast.expr, body: Body) -> Match | None:
                 "product", _product, [left, right], [left, right], shares=TO_A_LOSS, needs="any"
             )
         case ast.BinOp(left, ast.Add(), right) if flow.may_be_tensors(left, right):
-            return Match("sum", _sum, [left, right], [left, right], shares=_EVERY, needs="any")
+            return Match("sum", _sum, [left, right], [left, right], shares=EVERY, needs="any")
         case ast.Call(function, [first, *_]) if written := written_out(node):
             arguments, keywords = written
             if is_known(function) or (len(arguments) == 1 and may_be_child(function, body)):

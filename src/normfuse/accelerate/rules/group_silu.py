@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Dense, Operand, Pending, Plan
-from normfuse.accelerate.recognize import group_norms
+from normfuse.accelerate.recognize import norm_calls
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.group_norms import KIND, Groups
 
@@ -21,7 +21,10 @@ class _Grouped(Pending):
     groups: Groups
 
     def compute(self, plan: Plan) -> Value:
-        return self.callee.called(plan, self.input.value)
+        if self.callee.child is None and (y := self.groups.run(plan, self.input, None)):
+            plan.fused(KIND)
+            return y
+        return self.callee.called(plan, self.input.value)  # a module has a kernel of its own
 
 
 def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
@@ -29,11 +32,9 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
         if y := x.groups.run(plan, x.input, "silu"):
             plan.fused(KIND, "a SiLU that follows is fused too")
         return y
-    child = callee.child
-    if not (child and child.is_plain and child.forward is group_norms.FORWARD) or callee.arguments:
+    if not norm_calls.is_group_norm(plan, callee) or (callee.child and not plan.goes_to("call")):
         return None
-    if plan.goes_to("call") and plan.wants(KIND) and (input := plan.dense(x)):
-        return (groups := group_norms.groups(plan, child, input)) and _Grouped(
-            input, input, callee, groups
-        )
+    if plan.wants(KIND) and (input := plan.dense(x)):
+        groups = norm_calls.groups(plan, callee, input)
+        return groups and _Grouped(input, input, callee, groups)
     return None

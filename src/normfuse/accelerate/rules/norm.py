@@ -6,15 +6,16 @@ q = self.q_norm(q).transpose(1, 2)      q = Normed(q, q_norm, [(1, 2)])
 import ast
 from dataclasses import dataclass, replace
 
-from normfuse.accelerate.marks import Finding
+from normfuse.accelerate.marks import FORK, Finding
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import TOO_SMALL, Dense, Facts, Operand, Pending, Plan
-from normfuse.accelerate.recognize import norms
+from normfuse.accelerate.recognize import norm_calls, norms
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.norms import Norm
 from normfuse.accelerate.rewrite.engine import Body
 from normfuse.accelerate.rewrite.links import Match
 from normfuse.ops.plain import PlainNorm
+from normfuse.runtime import forks
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Normed(Pending):
     input: Dense
     viewed: Dense  # the input, with those transposes
     swaps: tuple[tuple[int, int], ...] = ()
+    notes: Value | None = None  # if the forward may go on to add the input to something
 
     @property
     def can_wait(self) -> bool:
@@ -35,7 +37,7 @@ class Normed(Pending):
 
     def compute(self, plan: Plan) -> Value:
         child, norm = self.callee.child, self.norm
-        y = None if child is None or child.is_tracked else alone(plan, norm, self.input)
+        y = None if child and child.is_tracked else alone(plan, norm, self.input, self.notes)
         if y is None and child and not child.is_tracked and norms.TORCH.get(child.forward):
             operands = self.input.value, norm.columns, norm.weight, norm.bias, norm.formula.eps
             y = plan.call(norms.FUNCTIONS[True], *operands)
@@ -45,7 +47,7 @@ class Normed(Pending):
         return y
 
 
-def alone(plan: Plan, norm: Norm, x: Dense) -> Value | None:
+def alone(plan: Plan, norm: Norm, x: Dense, notes: Value | None = None) -> Value | None:
     """The norm's own kernel. None if the module's code is to run."""
     formula = norm.formula
     if formula.ours or not (norm.mark or plan.assumed):
@@ -62,7 +64,13 @@ def alone(plan: Plan, norm: Norm, x: Dense) -> Value | None:
     operands = plan.saved(x), norm.weight, norm.bias
     if not in_order or formula.rounding not in ("once", "normalized"):
         return plan.call(formula.over_rows if in_order else formula.in_order_of, *operands)
-    return plan.remade(kernel(plan, norm, x), x, *operands)
+    held, is_watched = kernel(plan, norm, x), plan.mode and plan.mode.is_watched
+    if not (notes and plan.wants(FORK) and not is_watched and plan.trains(x.value)):
+        return plan.remade(held, x, *operands)
+    plan.fused(FORK)
+    held, operands = plan.once(held), (plan.once(operands[0]), *operands[1:])
+    y = plan.call(forks.forked, notes, held, x.value, *operands)
+    return plan.remember(y, held, *operands) if plan.is_worth_remaking(x) else y
 
 
 def kernel(plan: Plan, norm: Norm, x: Facts) -> Value:
@@ -72,13 +80,13 @@ def kernel(plan: Plan, norm: Norm, x: Facts) -> Value:
 
 
 def _declined(plan: Plan, norm: Norm, reason: str) -> None:
-    plan.note_on(norm.mark, Finding(norms.KINDS[norm.formula.center], True, reason, idle=True))
+    norm.note(plan, Finding(norms.KINDS[norm.formula.center], True, reason, idle=True))
 
 
 def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
-    if not (callee.plays("norm") and callee.child and (input := plan.dense(x))):
+    if not (callee.plays("norm") and (input := plan.dense(x))):
         return None
-    if (norm := norms.norm(plan, callee.child, input)) is None:
+    if (norm := norm_calls.norm(plan, callee, input)) is None:
         return None
     facts = Facts(input.shape, norm.formula.out_dtype, input.ndim, input.device)
     return Normed(facts, callee, norm, input, input)
