@@ -37,7 +37,7 @@ slow: $(READY) $(VENV)/newest-triton $(VENV)/libraries
 # Installs and builds nothing: $(PYTHON) must have what docs/gpu.md lists.
 gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	$(PYTHON) -m normfuse.tools.gpu --budget $(BUDGET) $(STAGES)
+	$(PYTHON) -m gpu --budget $(BUDGET) $(STAGES)
 
 dist: $(READY)
 	$(BIN)/python -m build

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from gpu.__main__ import STAGES
 from normfuse.backends.triton import tuning
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.tools.bench.results import Results
-from normfuse.tools.gpu.__main__ import STAGES
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = "hypothesis xdist tvm_ffi transformers peft typer rich matplotlib onnx".split()
@@ -23,7 +23,7 @@ def run(folder, *arguments, site=""):
     (folder / "sitecustomize.py").write_text(site)
     paths = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "normfuse.tools.gpu", "--dry-run", "--output", folder]
+    command = [sys.executable, "-m", "gpu", "--dry-run", "--output", folder]
     done = subprocess.run(
         [*command, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
     )
@@ -47,13 +47,13 @@ def test_the_first_two_stages_need_only_torch_triton_and_pytest(tmp_path):
 def test_the_timed_stages_and_pasting_the_sweep(tmp_path, monkeypatch):
     done, outcomes = run(tmp_path, *list(STAGES)[2:], "--budget", "1500")
     assert outcomes == dict.fromkeys(list(STAGES)[2:], "passed"), done.stdout
-    grid, models = (Results.load(tmp_path / f"{name}.json") for name in ("grid", "models"))
+    grid, jobs = (Results.load(tmp_path / f"{name}.json") for name in ("grid", "jobs"))
     assert "triton" in grid.machine["back end"] and "eager" in grid.measurements[0].rounds
     assert [race.name.split()[0] for race in grid.races] == [
         "cross_entropy",
         "linear_cross_entropy",
     ]
-    assert [race.name.split(",")[0] for race in models.races] == ["encoder", "llama"]
+    assert [race.name for race in jobs.races] == ["job-gpt2", "gpt2, decoding 2 tokens"]
     assert len(lines_of(tmp_path / "sweep.jsonl")) == 4
 
     pasted = eval(f"{{{(tmp_path / 'tiles.txt').read_text()}}}", vars(tuning))

@@ -38,7 +38,7 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 _COUNTED_TOKENS, _STEP_TOKENS, _NEW_TOKENS = (32, 128), (2, 4), 4
 _RECOMPUTING = f"{OURS}, recomputing"
-_ROUNDS, _QUICK_ROUNDS, _STACKED = 300, 3, 32
+_ROUNDS, _GPU_ROUNDS, _QUICK_ROUNDS, _STACKED = 300, 60, 3, 32
 
 
 def narrow(kind: str, layers: int = _LAYERS, head: bool = True, **settings: Any) -> Any:
@@ -151,14 +151,15 @@ class _Stack(nn.Module):
         return x
 
 
-def unit_costs(quick: bool, where: str = "on the CPU") -> list[Race]:
+def unit_costs(quick: bool, where: str = "on the CPU", device: torch.device = _CPU) -> list[Race]:
     """What one more operator adds to a step, and one more kernel. `accelerate` decides by these."""
     stacks = {"neither": _Stack(0, 0), "operator": _Stack(1, 0), "torch's norm": _Stack(0, 1)}
     stacks["kernel"] = _all_fused(_Stack(0, 1), recomputes=False)
     stacks["recomputed kernel"] = _all_fused(_Stack(0, 1), recomputes=True)
     for stack in stacks.values():
-        nn.init.eye_(stack.fc.weight)
-    x, races = torch.randn(*_STEP_TOKENS, 64), []
+        nn.init.eye_(stack.to(device).fc.weight)
+        stack.factor = stack.factor.to(device)
+    x, races = torch.randn(*_STEP_TOKENS, 64, device=device), []
 
     def step(stack: _Stack) -> None:
         if (y := stack(x)).requires_grad:
@@ -166,7 +167,8 @@ def unit_costs(quick: bool, where: str = "on the CPU") -> list[Race]:
 
     for mode, grad in (("a forward", False), ("a training step", True)):
         with torch.set_grad_enabled(grad):
-            rounds = _rounds({n: functools.partial(step, s) for n, s in stacks.items()}, quick)
+            turns = {name: functools.partial(step, stack) for name, stack in stacks.items()}
+            rounds = _rounds(turns, quick, device)
         bare = rounds.pop("neither")
         added = {name: map(operator.sub, each, bare) for name, each in rounds.items()}
         figures = {f"one {n}, us": 1e6 * statistics.median(t) / _STACKED for n, t in added.items()}
@@ -228,6 +230,7 @@ def _contenders(stock: Any) -> dict[str, Any]:
     return {"stock": stock, "stock again": twin(stock), OURS: accelerate(twin(stock))}
 
 
-def _rounds(turns: clocks.Calls, quick: bool) -> clocks.Rounds:
-    clocks.steps(turns, _CPU, seconds=0, least=2)  # which binds and compiles
-    return clocks.steps(turns, _CPU, seconds=0, least=_QUICK_ROUNDS if quick else _ROUNDS)
+def _rounds(turns: clocks.Calls, quick: bool, device: torch.device = _CPU) -> clocks.Rounds:
+    clocks.steps(turns, device, seconds=0, least=2)  # which binds and compiles
+    count = _ROUNDS if device == _CPU else _GPU_ROUNDS
+    return clocks.steps(turns, device, seconds=0, least=_QUICK_ROUNDS if quick else count)

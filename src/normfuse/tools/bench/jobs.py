@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from normfuse import accelerate
 from normfuse.tools.bench import clocks
 from normfuse.tools.bench.memory import peak_bytes
-from normfuse.tools.bench.models import Liger, twin
+from normfuse.tools.bench.models import Liger, Work, compare, twin
 from normfuse.tools.bench.results import AGAIN, OURS, Race
 
 
@@ -66,9 +66,10 @@ _MODELS = {
     ),
 }  # fmt: skip
 _TOKENS, _DIT_BATCH, _MIB = (4, 256), 128, 1 << 20
+_NEW_TOKENS = 16
 _SHORT = 8  # a short job has this many times fewer tokens or images
 _ROUNDS, _FEWEST_ROUNDS = 60, 5
-_SECONDS = {"cpu": 180, "cuda": 1}  # long steps get the rounds that fit these
+_SECONDS = {"cpu": 180, "cuda": 0.5}  # long steps get the rounds that fit these
 
 
 class Job(NamedTuple):
@@ -112,44 +113,57 @@ def is_usual(name: str) -> bool:
 
 def race(name: str, device: torch.device, compile: bool = False, timed: bool = True) -> Race:
     """Unless `timed`, it has the peaks alone, which have no noise, and no rounds."""
-    return Contest(name, device, compile).race(timed)
+    contest = Contest(name, device)
+    if compile and contest.job.logits:  # or it would repeat the same job's with logits
+        contest.add_compiled()
+    return contest.race(timed)
+
+
+def decoding(job: Job, device: torch.device, least: bool = False) -> Race:
+    """Greedy decoding of one sequence, whose tokens are the output."""
+    with device:
+        model, prompt = _model(job, device.type == "cuda", least), torch.randint(1000, (1, 16))
+    count = 2 if least else _NEW_TOKENS
+    options = {"min_new_tokens": count, "max_new_tokens": count, "use_cache": True}
+    work = Work(model, lambda model: model.generate(prompt, pad_token_id=0, **options))
+    return compare(f"{job.model}, decoding {count} tokens", work, seconds=0, noise=True)[1]
 
 
 class Contest:
-    """Building it runs each contender once, which compiles all that `race` needs."""
+    """A job's contenders. The `least` job has one layer, and two samples of two tokens."""
 
-    def __init__(self, name: str, device: torch.device, compile: bool) -> None:
+    def __init__(self, name: str, device: torch.device, least: bool = False) -> None:
         self.name, self.job, self.device = name, JOBS[name], device
+        build = _dit if self.job.model == "dit" else _transformers
         torch.manual_seed(0)
         with device:
-            stock, self._loss = (_dit if self.job.model == "dit" else _transformers)(
-                self.job, device.type == "cuda"
-            )
-        ours = accelerate(twin(stock), logits=self.job.logits)
-        models = {"stock": stock, AGAIN: twin(stock), OURS: ours}
+            self._stock, self._loss = build(self.job, device.type == "cuda", least)
+        ours = accelerate(twin(self._stock), logits=self.job.logits)
+        models = {"stock": self._stock, AGAIN: twin(self._stock), OURS: ours}
+        self.figures: dict[str, float] = {}
         self.steps: dict[str, Callable[[], Any]] = {
             contender: functools.partial(self._step, model) for contender, model in models.items()
         }
-        if liger := Liger.of(stock, device):
+        if liger := Liger.of(self._stock, device):
             self.steps["liger"] = functools.partial(liger.run, self._step)
 
-        # From here on the gradients exist, and count with the parameters.
-        self.figures = {}
-        for contender in [each for each in self.steps if each != AGAIN]:
-            torch.manual_seed(0)
-            self.figures[f"{contender} loss"] = float(self.steps[contender]())
-        if compile and self.job.logits:  # or it would repeat the same job's with logits
-            compiled, start = twin(stock), time.perf_counter()
-            compiled.compile()
-            try:
-                self._step(compiled)
-                self.figures["compile warm-up seconds"] = time.perf_counter() - start
-                self.steps["compile"] = functools.partial(self._step, compiled)
-            except RuntimeError:  # a peer's limits must not end the run
-                self.figures["compile failed after seconds"] = time.perf_counter() - start
+    def add_compiled(self) -> None:
+        compiled, start = twin(self._stock), time.perf_counter()
+        compiled.compile()
+        try:
+            self._step(compiled)
+            self.figures["compile warm-up seconds"] = time.perf_counter() - start
+            self.steps["compile"] = functools.partial(self._step, compiled)
+        except RuntimeError:  # a peer's limits must not end the run
+            self.figures["compile failed after seconds"] = time.perf_counter() - start
 
     def race(self, timed: bool = True) -> Race:
-        peaks = {n: peak_bytes(step, self.device) for n, step in self.steps.items() if n != AGAIN}
+        measured = {name: step for name, step in self.steps.items() if name != AGAIN}
+        # From here on the gradients exist, and count with the parameters.
+        for contender, step in measured.items():
+            torch.manual_seed(0)
+            self.figures[f"{contender} loss"] = float(step())
+        peaks = {name: peak_bytes(step, self.device) for name, step in measured.items()}
         theirs, rounds = peaks.pop("stock"), {}
         if timed:
             once = clocks.steps({AGAIN: self.steps[AGAIN]}, self.device, 0, 1)[AGAIN][0]
@@ -168,9 +182,10 @@ class Contest:
 Built = tuple[Any, Callable[[Any], torch.Tensor]]  # a model, and from it or a copy to the loss
 
 
-def _transformers(job: Job, real: bool) -> Built:
+def _model(job: Job, real: bool, least: bool) -> Any:
     transformers, shape = importlib.import_module("transformers"), _MODELS[job.model]
-    config = transformers.AutoConfig.for_model(shape.kind, **shape.real if real else shape.narrow)
+    settings = (shape.real if real else shape.narrow) | ({"num_hidden_layers": 1} if least else {})
+    config = transformers.AutoConfig.for_model(shape.kind, **settings)
     dtype = torch.bfloat16 if job.precision == "bfloat16" else torch.float32
     model = getattr(transformers, f"AutoModelFor{shape.head}").from_config(config, dtype=dtype)
     if job.checkpointing:
@@ -178,27 +193,34 @@ def _transformers(job: Job, real: bool) -> Built:
     if job.lora:  # peft keeps the adapters in float32
         peft, rank = importlib.import_module("peft"), 16 if real else 2
         model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
-    samples, tokens = _batch(job, *shape.batch if real else _TOKENS)
+    return model
+
+
+def _transformers(job: Job, real: bool, least: bool) -> Built:
+    model = _model(job, real, least)
+    samples, tokens = _batch(job, least, *_MODELS[job.model].batch if real else _TOKENS)
     if job.model == "vit":
         inputs = torch.randn(samples, 3, 224, 224)
-        labels = torch.randint(config.num_labels, (samples,))
+        labels = torch.randint(model.config.num_labels, (samples,))
     else:
-        inputs = labels = torch.randint(config.vocab_size, (samples, tokens))
+        inputs = labels = torch.randint(model.config.vocab_size, (samples, tokens))
     return model.train(), lambda model: model(inputs, labels=labels).loss
 
 
-def _dit(job: Job, real: bool) -> Built:
+def _dit(job: Job, real: bool, least: bool) -> Built:
     """DiT-B, on 256 patches a sample."""
     model = importlib.import_module("diffusers").DiTTransformer2DModel(
-        num_attention_heads=12 if real else 3, attention_head_dim=64, num_layers=12, sample_size=32
+        12 if real else 3, attention_head_dim=64, num_layers=1 if least else 12, sample_size=32
     )
-    samples = _batch(job, _DIT_BATCH if real else _TOKENS[0], 0)[0]
+    samples = _batch(job, least, _DIT_BATCH if real else _TOKENS[0], 0)[0]
     (noisy, noise), steps = torch.randn(2, samples, 4, 32, 32), torch.arange(samples)
     model = torch.nn.Module.to(model, noisy.device).train()
     return model, lambda model: F.mse_loss(model(noisy, steps, steps)[0], noise)
 
 
-def _batch(job: Job, samples: int, tokens: int) -> tuple[int, int]:
+def _batch(job: Job, least: bool, samples: int, tokens: int) -> tuple[int, int]:
+    if least:
+        return 2, 2
     if not job.short:
         return samples, tokens
     return max(1, samples // _SHORT), tokens * min(samples, _SHORT) // _SHORT

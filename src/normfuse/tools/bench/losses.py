@@ -1,6 +1,7 @@
 """The two losses, forward and backward, beside torch's. The baseline is what transformers runs."""
 
 import functools
+import importlib.util
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -129,6 +130,11 @@ def _head(cell: Head, device: torch.device) -> Race:
     if options := getattr(torch.nn, "LinearCrossEntropyOptions", None):  # from torch 2.13
         pieces = options(batch_chunk_size=min(rows, _TORCH_PIECE), chunking_method=None)
         functions["torch in pieces"] = functools.partial(F.linear_cross_entropy, options=pieces)
+    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
+        fused = importlib.import_module(
+            "liger_kernel.transformers"
+        ).LigerFusedLinearCrossEntropyLoss()
+        functions["liger"] = lambda x, weight, target: fused(weight, x, target)
     every = functions | {OURS: linear_cross_entropy}
     steps = {name: _step(function, leaves, x, weight, target) for name, function in every.items()}
     _check(steps)

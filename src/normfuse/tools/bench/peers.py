@@ -141,7 +141,10 @@ def _compile(eager: Any) -> Function:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _liger(cell: Cell) -> Function:
+def _liger(cell: Cell) -> Function | None:
+    """Its norms alone. Its gate and its rotary write over their inputs, which others share."""
+    if cell.operation in ("glu", "rotary", "group_norm", "group_norm_last"):
+        return None
     from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction as AddRMSNorm
     from liger_kernel.ops.layer_norm import LigerLayerNormFunction as LayerNorm
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction as RMSNorm

@@ -5,15 +5,23 @@
 
 import sys
 
+import torch
+
+from gpu.stage import Stage
 from normfuse.tools.bench import losses
-from normfuse.tools.bench.grids import Cell, large_shape
+from normfuse.tools.bench.grids import OPERATIONS, Cell, grid, large_shape
 from normfuse.tools.bench.run import run
-from normfuse.tools.gpu.stage import Stage
 
 _TYPE = "bfloat16"
-_SHAPES = [(4096, 4096), *(large_shape(width, _TYPE) for width in (256, 1024, 4096, 16384))]
+_SHAPES = [(8192, 2048), *(large_shape(width, _TYPE) for width in (128, 768, 4096, 16384))]
+_PLAIN = ("rms_norm", "layer_norm", "add_rms_norm")
+_OTHERS = [name for name, operation in OPERATIONS.items() if operation.shapes]
 _CELLS = [
-    Cell(n, _TYPE, *shape) for n in ("rms_norm", "layer_norm", "add_rms_norm") for shape in _SHAPES
+    *(Cell(name, _TYPE, *shape) for name in _PLAIN for shape in _SHAPES),
+    Cell("layer_norm", _TYPE, *large_shape(833, _TYPE)),
+    Cell("dropout", _TYPE, *large_shape(768, _TYPE)),
+    # Each other operation, at its first model's shape.
+    *grid(torch.device("cuda"), _OTHERS, [_TYPE], quick=True),
 ]
 _LOSSES: list[losses.Logits | losses.Head] = [
     losses.Logits(4096, 128256, _TYPE),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import normfuse
+from gpu.stage import Stage
 from normfuse.backends.triton import tuning
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.backends.triton.tuning import Tile
@@ -20,7 +21,6 @@ from normfuse.runtime import bound
 from normfuse.tools.bench import clocks
 from normfuse.tools.bench.grids import Cell, large_shape
 from normfuse.tools.check.outcome import outcome_of
-from normfuse.tools.gpu.stage import Stage
 
 _TYPE = "bfloat16"
 _WIDTHS = (4096, 1024, 8192, 256, 16384)

@@ -18,12 +18,13 @@ import torch
 from normfuse.tools import machine
 
 # The most telling first, each with its share of the time. What one leaves goes to the later ones.
-STAGES = {"accuracy": 30, "behaviour": 15, "grid": 25, "models": 10, "sweep": 20}
+STAGES = {"accuracy": 18, "behaviour": 10, "models": 17, "grid": 20, "jobs": 27, "sweep": 8}
 _GRACE = 0.9  # a stage is told to stop at this share of its time, and is ended at the whole
+_LAST_WORDS = 3  # seconds
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m normfuse.tools.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m gpu", description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; by default all")
     parser.add_argument("--budget", type=float, default=300, help="seconds for all of them")
     parser.add_argument("--output", type=Path, default=Path("results/gpu"), help="a folder")
@@ -64,6 +65,9 @@ def _run(name: str, folder: Path, seconds: float, environment: dict[str, str]) -
         try:
             return "failed" if process.wait(max(seconds, 0)) else "passed"
         except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGINT)  # pytest then reports the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_LAST_WORDS)
             return "out of time"
         finally:
             with contextlib.suppress(ProcessLookupError):

@@ -4,9 +4,9 @@ import itertools
 import sys
 from collections import defaultdict
 
+from gpu.stage import Stage
 from normfuse.tools.check.cases import CASES, Case
 from normfuse.tools.check.outcome import outcome_of
-from normfuse.tools.gpu.stage import Stage
 
 
 def main(stage: Stage) -> bool:

@@ -1,5 +1,6 @@
 """What the stages share. Each writes its results as it gets them, because it may be cut short."""
 
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -11,12 +12,15 @@ from concurrent.futures import TimeoutError as FuturesTimeout
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 
 from normfuse.tools import machine
 from normfuse.tools.bench.results import Results
 
-_MOST_WORKERS = 16
+
+def _workers() -> int:
+    return min(os.cpu_count() or 1, 16)
 
 
 class Stage(NamedTuple):
@@ -54,13 +58,20 @@ class Stage(NamedTuple):
 
         return write
 
+    def tests(self, name: str, *arguments: str) -> bool:
+        """Whether pytest passes. Its report is NAME.xml."""
+        options = ["-v", "--tb=short", "-p", "no:cacheprovider"]
+        if not self.dry_run and importlib.util.find_spec("xdist"):
+            options += ["-n", str(_workers()), "--dist", "worksteal"]
+        report = f"--junit-xml={self.folder / name}.xml"
+        return pytest.main([*arguments, *options, report]) == pytest.ExitCode.OK
+
     def in_parallel(
         self, function: Callable[..., Any], items: Sequence[Any], deadline: float
     ) -> Iterator[tuple[Any, Any]]:
         """Each item with `function(item, device)`, as they end. Most of the time is compiling."""
-        workers = 1 if self.dry_run else min(os.cpu_count() or 1, _MOST_WORKERS)
         context = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(workers, context, machine.join_dry_run)
+        pool = ProcessPoolExecutor(1 if self.dry_run else _workers(), context, machine.join_dry_run)
         futures = {pool.submit(function, item, self.device): item for item in items}
         try:
             for future in as_completed(futures, deadline - time.time()):
