@@ -15,7 +15,7 @@ from normfuse import accelerate, report, verify
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 
-SCALE = 1
+SCALE, SHIFT = 1, 0
 
 
 def swapped(x):
@@ -24,7 +24,7 @@ def swapped(x):
 
 
 def whole(q, k, cos, sin):
-    cos, sin = cos[:, None], sin[:, None]
+    cos, sin, k = cos[:, None], sin[:, None], k + SHIFT if SHIFT else k
     return q * cos + swapped(q) * sin, SCALE * k * cos + swapped(k) * sin
 
 
@@ -36,16 +36,17 @@ def in_pairs(q, k, cos, sin):
     return turned(q), turned(k)
 
 
-def slightly_scaled(q, k, cos, sin):
-    return whole(q, k, cos * 1.001, sin)
+def slightly_shifted(q, k, cos, sin):
+    q, k = whole(q, k, cos, sin)
+    return q + 0.001, k
 
 
-def only_short_sequences(q, k, cos, sin):
-    return whole(q, k, cos, sin) if q.shape[2] < 9 else whole(q, k, sin, cos)
+def only_small_values(q, k, cos, sin):
+    return whole(q.clamp(-50, 50), k, cos, sin)
 
 
 def only_the_first_tokens(q, k, cos, sin):
-    cos = torch.cat([cos[:, :8], cos[:, 8:] * 0], 1)
+    q = torch.cat([q[:, :, :8], q[:, :, 8:] * 0], 2)
     return whole(q, k, cos, sin)
 
 
@@ -53,8 +54,8 @@ def stops_the_gradient(q, k, cos, sin):
     return whole(q, k.detach(), cos, sin)
 
 
-def exchanged(q, k, cos, sin):
-    return whole(q, k, cos, sin)[::-1]
+def mixed(q, k, cos, sin):
+    return whole(q + k * 0.001, k, cos, sin)
 
 
 def helper(q, k, cos, sin):
@@ -101,7 +102,7 @@ def test_a_helper_and_the_norm_before_it_are_one_kernel(function, norm, inputs, 
 
 @pytest.mark.parametrize(
     "function",
-    [slightly_scaled, only_short_sequences, only_the_first_tokens, stops_the_gradient, exchanged],
+    [slightly_shifted, only_small_values, only_the_first_tokens, stops_the_gradient, mixed],
 )
 def test_what_only_looks_like_one_is_called(function, inputs, monkeypatch, calls):
     stock, fused = pair(Attention(nn.RMSNorm))
@@ -113,7 +114,7 @@ def test_what_only_looks_like_one_is_called(function, inputs, monkeypatch, calls
 def test_a_verdict_follows_the_globals_that_the_helper_reads(inputs, monkeypatch, calls):
     stock, fused = pair(Attention())
     assert_alike(stock, fused, *inputs)
-    monkeypatch.setattr(sys.modules[__name__], "SCALE", 2)
+    monkeypatch.setattr(sys.modules[__name__], "SHIFT", 2)
     assert_alike(stock, fused, *inputs)
     assert calls["rotary"] == 4
 
