@@ -232,7 +232,6 @@ ROTARY = {
         ff_glu=True,
         ff_swish=True,
         attn_kv_heads=2,
-        attn_flash=True,
     ),
     "x_transformers/xpos": partial(_x, rotary_xpos=True),
     "x_transformers/qk_norm": partial(_x, "Encoder", rotary_pos_emb=True, attn_qk_norm=True),

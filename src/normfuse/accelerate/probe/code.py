@@ -18,6 +18,7 @@ from normfuse.accelerate.probe import stock
 # Through these a tensor can be changed without its version counter seeing it.
 RAW_ACCESS = frozenset("data numpy data_ptr untyped_storage storage to_dlpack from_dlpack".split())
 NO_ACTIVATIONS = ("weight", "bias", "grad")
+_SETTERS = ("setattr", "__setattr__", "register_buffer", "register_parameter")
 _OTHERS = sys.stdlib_module_names | {"normfuse", "numpy"}
 
 
@@ -130,6 +131,23 @@ def names_its_base_by_its_class(function: FunctionType) -> bool:
 def adds(function: FunctionType) -> bool:
     steps = _instructions(function.__code__)
     return any(step.opname == "BINARY_ADD" or step.argrepr == "+" for step in steps)
+
+
+def adds_a_product(function: FunctionType) -> bool:
+    """Whether it has `... + a * b` or `... - a * b`."""
+    signs = {"BINARY_MULTIPLY": "*", "BINARY_ADD": "+", "BINARY_SUBTRACT": "-"}  # before 3.11
+    steps = (signs.get(s.opname, s.argrepr) for s in _instructions(function.__code__))
+    return not {("*", "+"), ("*", "-")}.isdisjoint(itertools.pairwise(steps))
+
+
+def keeps_state(function: FunctionType, owner: type) -> bool:
+    """Whether it, or a method that it may call, sets an attribute on any path."""
+    methods = (each for each in reached(function, owner) if hasattr(owner, each.__name__))
+    return any(
+        step.opname in ("STORE_ATTR", "DELETE_ATTR") or step.argval in _SETTERS
+        for each in methods
+        for step in _instructions(each.__code__)
+    )
 
 
 def catches(code: CodeType) -> bool:

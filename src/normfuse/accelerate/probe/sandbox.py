@@ -30,7 +30,7 @@ SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.En
 ABSENT = object()
 _BUILTINS = frozenset(
     "abs all any bool callable dict enumerate float getattr hasattr int len list max min pow "
-    "reversed round slice sorted str sum tuple zip".split()
+    "next reversed round slice sorted str sum tuple zip".split()
 )
 _CLASSES = (Tensor, Parameter, torch.finfo, torch.autocast, torch.dtype, contextlib.nullcontext)
 # A probe runs on another thread than the model does, where these have other values.
@@ -56,6 +56,12 @@ class Read:
         return found() if self.how == "call" else found
 
 
+class Symbol:
+    """A probe's own stand-in for a tensor or a number."""
+
+    stands_for: tuple[type, ...]  # the classes that the real one may have
+
+
 def refuse_tensors(path: str, value: object) -> NoReturn:
     raise Declined(f"it reads {path}")
 
@@ -67,6 +73,7 @@ class Sandbox:
         self.reads: list[Read] = []
         self._targets: dict[int, tuple[Any, Any]] = {}  # by a stand-in's id: it, and its target
         self._copies: dict[FunctionType, FunctionType] = {}
+        self.tuples: dict[int, object] = {}  # by id: those that stand for no list and no size
         self._has_inlined = False  # if so, `super()` may be a child's
 
     def method(
@@ -75,7 +82,8 @@ class Sandbox:
         """The function, with a stand-in for the module as its first argument.
 
         `substitute` is given the path and value of each tensor and child, for a replacement.
-        `replacements` holds functions to call in place of others, and globals by name.
+        `replacements` holds functions to call in place of others, and globals by name. One for
+        `torch.autocast` is also called, with no arguments, for each instance.
         """
         return functools.partial(self.copy(audit, substitute, replacements), self._self)
 
@@ -85,7 +93,7 @@ class Sandbox:
         """The same for a function that is no method."""
         self._allowed, self._substitute = audit.allowed, substitute
         self._replacements = {attribute: _any_attribute, **(replacements or {})}
-        self._self = self._stand_in(self.module, "self", "")
+        self._copies, self._self = {}, self._stand_in(self.module, "self", "")
         return self._shown(self.function, "its forward", None)
 
     def inlined(self, child: nn.Module, path: str) -> Any:
@@ -127,6 +135,10 @@ class Sandbox:
             return self._callable(value)
         if isinstance(value, MethodType):
             raise Declined(f"it calls {label}")
+        if torch.autocast in self._replacements:
+            if value is torch.autocast or isinstance(value, torch.autocast):
+                autocast = self._replacements[torch.autocast]
+                return autocast if value is torch.autocast else autocast()
         if isinstance(value, type):
             if value in _CLASSES or issubclass(value, Exception):
                 return value
@@ -212,18 +224,22 @@ class Sandbox:
 
     def _type(self, value: object) -> Any:
         real = self._real(value)
+        if issubclass(type(value), Symbol):
+            raise Declined("it depends on the class of a value")
         if real is value:
             return type(value)
         kind = marks.true_class(real) if real is self.module else type(real)
         return self._stand_in(kind, kind.__name__, None)
 
-    def _isinstance(self, value: object, kinds: object) -> bool:
+    def _isinstance(self, value: Any, kinds: object) -> bool:
         kinds = self._real(kinds)
         # A list is shown as a tuple, and a parameter as a tensor.
         alike = {tuple: (tuple, list, torch.Size), Tensor: (Tensor, Parameter)}.get(type(value), ())
-        if len({issubclass(each, kinds) for each in alike}) > 1:
+        alike = value.stands_for if issubclass(type(value), Symbol) else alike
+        answers = {issubclass(each, kinds) for each in alike if id(value) not in self.tuples}
+        if len(answers) > 1:
             raise Declined("it depends on the class of a value")
-        return isinstance(self._real(value), kinds)
+        return answers.pop() if answers else isinstance(self._real(value), kinds)
 
     def _super(self, owner: object, *given: object) -> Any:
         owner, instance = self._real(given) if given else (owner, self.module)

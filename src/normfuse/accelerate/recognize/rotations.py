@@ -1,9 +1,14 @@
-"""Which rotary embedding a helper computes, for one sort of call: the candidates, and the probe.
+"""Whether a function is a rotary embedding, for one sort of call, and how it makes its tables.
 
-A helper takes tensors to turn, and two tables. It returns one tensor for each that it turned.
+It runs once on stand-ins. Those for the tensors that it turns give each result's columns as
+formulas, which must be the kernel's. Those for its other tensors give lines that make the tables.
 """
 
+import contextlib
+import functools
 import itertools
+import math
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,211 +17,231 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.accelerate import foreign
-from normfuse.accelerate.probe import running
-from normfuse.accelerate.probe.audit import AUTOCAST_QUERIES, CASTS, RESHAPES, Audit
+from normfuse.accelerate.probe import running, tables
+from normfuse.accelerate.probe.audit import Audit
+from normfuse.accelerate.probe.columns import COMBINES, Rows, Trace
 from normfuse.accelerate.probe.memo import Memo, Verdict
-from normfuse.accelerate.probe.running import Declined, distance, noise
-from normfuse.accelerate.probe.sandbox import Sandbox, refuse_tensors
-from normfuse.functional import rotary
-from normfuse.ops.declaration import KERNEL_DTYPES
+from normfuse.accelerate.probe.running import Declined
+from normfuse.accelerate.probe.sandbox import Sandbox
+from normfuse.accelerate.probe.tables import Number, Table
+from normfuse.accelerate.recognize import turns
+from normfuse.accelerate.recognize.turns import Turn
 
-_ALLOWED = (
-    (CASTS - {"tensor", "numel"})
-    | AUTOCAST_QUERIES
-    | RESHAPES
-    | frozenset("add sub mul neg getitem unsqueeze cat concat stack".split())
-    | frozenset("chunk split unbind repeat_interleave".split())
-)
-_ALONG_COLUMNS = {"chunk", "split", "unbind", "repeat_interleave"}
-# For each distinct size of the call's leading dimensions, the probe's sizes in its two runs.
-_SIZES = ((3, 7), (5, 3), (7, 2), (2, 5), (4, 6), (6, 4))
-# From a table as it is given, to one with a value for each turned column.
-_COLUMNS: dict[str, Callable[[Tensor], Tensor]] = {
-    "as given": lambda t: t,
-    "twice": lambda t: torch.cat([t, t], -1),
-    "in pairs": lambda t: t.repeat_interleave(2, -1),
-    "half, twice": lambda t: _COLUMNS["twice"](t[..., : t.shape[-1] // 2]),
-    "half, in pairs": lambda t: _COLUMNS["in pairs"](t[..., : t.shape[-1] // 2]),
-}
+_MISFIT = "its tensors do not fit each other"
+_MOST_SIZES, _SMALL = 4096, 1 << 20
 _NO_MODULE = nn.Module()
 
 
 class Layout(NamedTuple):
-    """All about a tensor that a helper could tell, other than the lengths of its dimensions."""
+    """All about a tensor that a verdict rests on, other than its lengths."""
 
     dtype: torch.dtype
-    lengths: tuple[int, ...]  # of the leading dimensions: equal numbers for equal sizes, -1 for 1
-    width: int
-    order: tuple[int, ...]  # of the dimensions, outermost first
+    shape: tuple[int, ...]  # with 2 for each greater length, and the real width. Positions have 2s
+    order: tuple[int, ...]  # of the dimensions that are not 1, outermost first
+    has_kernel: bool = True
+
+    def sample(self, shape: Sequence[int]) -> Tensor:
+        order = [*(dim for dim in range(len(shape)) if dim not in self.order), *self.order]
+        x = torch.empty_permuted(shape, order, dtype=self.dtype, device="cpu")
+        return x if x.is_floating_point() or x.is_complex() else x.zero_()
 
 
 class Arguments(NamedTuple):
-    operands: tuple[Layout, ...]
-    # The arguments and the keywords. A tensor is its `Slot`.
-    args: tuple[Hashable, ...]
-    kwargs: tuple[tuple[str, Hashable], ...]
-    device: torch.device
-    autocast: torch.dtype | None
+    operands: tuple[Layout | None, ...]  # None for an integer that may change, such as an offset
+    given: tuple[Hashable, ...]  # an operand as its `Slot`, and a scalar as a `Setting`
+    keywords: tuple[str, ...]  # of the last of them
+    device: torch.device = torch.device("cpu")
+    autocast: bool = False
+    default_dtype: torch.dtype = torch.float32
 
 
 class Slot(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
+class Setting(NamedTuple):
+    kind: type  # since 1, 1.0 and True are equal
+    value: object
+
+
+class Misfit(str):
+    """The reason, for a function that may be a rotation at other sizes."""
+
+    sizes: tuple[Any, ...]
+
+
+class Fits(dict[tuple[Any, ...], bool]):
+    """By the operands' shapes and the integers: whether the function would do as it did."""
+
+    def __init__(self, check: Callable[[Sequence[Any]], bool]) -> None:
+        self._check = check
+
+    def __missing__(self, sizes: tuple[Any, ...]) -> bool:
+        if len(self) >= _MOST_SIZES:
+            self.clear()
+        self[sizes] = fits = running.isolated(lambda: self._check(sizes)) is True
+        return fits
+
+
 class Rotation(NamedTuple):
-    cos: int  # places among the call's tensors
-    sin: int
-    dims: tuple[int, ...]  # that the tables gain, to broadcast
-    columns: str
-    negated: bool  # whether it turns the other way
-    interleaved: bool
-    gathers: bool  # whether it takes neighbouring pairs, and returns them as halves
-    # For each result: the place of its input, its dtype, and whether it is always contiguous.
-    results: tuple[tuple[int, torch.dtype, bool], ...] = ()
-    single: bool = False  # whether the result is a tensor, and not a tuple
-
-    def tables_in(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return self.tables(tensors[self.cos], tensors[self.sin])
-
-    def tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = map(_COLUMNS[self.columns], (cos, sin))
-        for dim in self.dims:
-            cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
-        return cos, -sin if self.negated else sin
-
-    def turned(self, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.gathers:
-            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return rotary(x, cos, sin, interleaved=self.interleaved, out_dtype=dtype)
+    # Takes the shapes of the turned operands, the others themselves, and then the attributes.
+    tables: Callable[..., tuple[Tensor, ...]]
+    turned: tuple[int, ...]  # places among the operands
+    attributes: tuple[str, ...]  # the module's tensors that it reads
+    fits: Fits
+    results: tuple[Turn, ...]
+    single: bool  # whether the result is a tensor, and not a tuple
+    operators: float  # for each result, that the kernel replaces
 
 
-_rotations = Memo[Rotation]()
+_rotations, _likelihoods = Memo[Rotation](), Memo[bool]()
 
 
-def order_of(x: Tensor) -> tuple[int, ...]:
-    dims = [dim for dim, size in enumerate(x.shape) if size > 1]
-    return tuple(sorted(dims, key=x.stride().__getitem__, reverse=True))
+def verdict(
+    module: nn.Module | None, function: object, call: Arguments, sizes: Sequence[Any], attempt: int
+) -> Verdict:
+    """The rotation that a function or a method computes, or why there is none.
+
+    Each attempt's verdict is that of the first sizes that it was asked for.
+    """
+    owner = _NO_MODULE if module is None else module
+    return _rotations.get(owner, function, (call, attempt), lambda s, _: _probe(s, call, sizes))
 
 
-def verdict(module: nn.Module | None, function: object, call: Arguments) -> Verdict:
-    """The rotation that a function or a leaf module's forward computes, or why there is none."""
-    return _rotations.get(_NO_MODULE if module is None else module, function, call, _probe)
-
-
-def filled(value: object, tensors: Sequence[Any]) -> Any:
-    """Arguments, with a tensor in each `Slot`."""
-    if type(value) is Slot:
-        return tensors[value.index]
-    return tuple([filled(each, tensors) for each in value]) if type(value) is tuple else value
-
-
-class _ColumnsOnly(Audit):
-    """A helper may take columns apart, since the verdict holds for one width. Rows stay whole."""
-
-    def leading_index(self, x: Tensor, index: object) -> Any:
-        parts = index if type(index) is tuple else (index,)
-        given = sum(part is not None for part in parts)
-        if any(part is ... for part in parts) or given == x.ndim:
-            return parts[:-1] if type(parts[-1]) in (slice, int) else parts
-        return parts
-
-    def __torch_function__(
-        self, func: object, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if getattr(func, "__name__", "") in _ALONG_COLUMNS:
-            part = result[0] if isinstance(result, tuple) else result
-            if part.shape[: args[0].ndim - 2] != args[0].shape[: args[0].ndim - 2]:
-                raise Declined("it takes a part of a tensor")
-        return result
-
-
-def _probe(sandbox: Sandbox, call: Arguments) -> Rotation:
-    """The rotation that gives the helper's results and gradients, at two sets of lengths."""
-    widest = max(operand.width for operand in call.operands)
-    if max(n for each in call.operands for n in (0, *each.lengths)) >= len(_SIZES):
-        raise Declined("its tensors have unrelated shapes")
-    audit = _ColumnsOnly(_ALLOWED, lambda x, dim: dim == x.ndim - 1 and x.shape[dim] <= widest)
-    make = sandbox.copy if sandbox.module is _NO_MODULE else sandbox.method
-    helper = make(audit, refuse_tensors, {foreign.KERNEL_ROUTES: SimpleNamespace(get=lambda: None)})
-
-    def run(tensors: list[Tensor], autocast: torch.dtype | None) -> Any:
-        args, kwargs = filled((call.args, call.kwargs), tensors)
-        with (
-            running.unchanged(*tensors),
-            torch.autocast(call.device.type, autocast, bool(autocast)),
-        ):
-            with audit:
-                result = helper(*args, **dict(kwargs))
-        results = result if type(result) is tuple else (result,)
-        if not results or not all(type(y) is Tensor and y.dtype in KERNEL_DTYPES for y in results):
-            raise Declined("it returns more than turned tensors")
-        return results, type(result) is Tensor
-
-    # In float32 first, where no small difference can pass for rounding.
-    tensors = [_sample(each, 0, n, call.device).float() for n, each in enumerate(call.operands)]
-    exact, single = run(tensors, None)
-    for rotation, places in _candidates(tensors, exact):
-        if _agrees(rotation, places, tensors, exact):
-            break
-    else:
-        raise Declined("it is no rotary embedding that the kernel computes")
-
-    tensors = [_sample(each, 1, n, call.device) for n, each in enumerate(call.operands)]
-    inputs = [tensors[place].requires_grad_() for place in places]
-    results, _ = run(tensors, call.autocast)
-    if len(results) != len(places) or not _agrees(rotation, places, tensors, results):
-        raise Declined("it depends on the dtypes or the lengths")
-    forms = []
-    for place, x, y in zip(places, inputs, results, strict=True):
-        ours, dy = rotation.turned(x, *rotation.tables_in(tensors), y.dtype), noise(*y.shape).to(y)
-        pair = [running.gradients(each, [x], dy)[0] for each in (ours, y)]
-        if distance(*pair) > _tolerance(*tensors, y):
-            raise Declined("its gradients differ from the rotation's")
-        if order_of(y) != order_of(ours) and not y.is_contiguous():
-            raise Declined("its result has other strides")
-        forms.append((place, y.dtype, y.is_contiguous()))
-    return rotation._replace(results=tuple(forms), single=single)
-
-
-def _sample(operand: Layout, run: int, seed: int, device: torch.device) -> Tensor:
-    shape = [*(1 if n < 0 else _SIZES[n][run] for n in operand.lengths), operand.width]
-    order = [*(dim for dim in range(len(shape)) if dim not in operand.order), *operand.order]
-    x = torch.empty_permuted(shape, order, dtype=operand.dtype, device=device)
-    return x.copy_(noise(*shape, seed=seed + 1))
-
-
-def _candidates(
-    tensors: list[Tensor], results: Sequence[Tensor]
-) -> Iterator[tuple[Rotation, list[int]]]:
-    """Each with the places of the results' inputs, which are all but the tables, in order."""
-    for cos, sin in itertools.permutations(range(len(tensors))[::-1], 2):
-        places = [place for place in range(len(tensors)) if place not in (cos, sin)]
-        if [tensors[place].shape for place in places] != [y.shape for y in results]:
-            continue
-        rank, own = results[0].ndim - 1, tensors[cos].ndim - 1
-        for (interleaved, gathers), negated, columns, dims in itertools.product(
-            ((False, False), (True, False), (False, True)),
-            (False, True),
-            _COLUMNS,
-            itertools.combinations(range(rank), max(rank - own, 0)),
-        ):
-            yield Rotation(cos, sin, dims, columns, negated, interleaved, gathers), places
-
-
-def _agrees(
-    rotation: Rotation, places: list[int], tensors: list[Tensor], results: Sequence[Tensor]
+def is_likely(
+    module: nn.Module | None,
+    function: object,
+    known: tuple[Setting | None, ...],
+    keywords: tuple[str, ...],
 ) -> bool:
-    try:
-        cos, sin = rotation.tables_in(tensors)
-        return all(
-            distance(rotation.turned(tensors[place], cos, sin, y.dtype), y)
-            <= _tolerance(*tensors, y)
-            for place, y in zip(places, results, strict=True)
-        )
-    except (IndexError, RuntimeError, ValueError):  # the tables do not fit in this way
+    """Whether it is a rotation in any usual call, with tensors for the unknown arguments."""
+
+    def probe(sandbox: Sandbox, _: object) -> bool:
+        for call in _usual_calls(sandbox.module, known, keywords):
+            with contextlib.suppress(Declined):
+                return bool(_probe(sandbox, call, [x and x.shape for x in call.operands]))
         return False
 
+    owner = _NO_MODULE if module is None else module
+    return _likelihoods.get(owner, function, (known, keywords), probe).found is True
 
-def _tolerance(*tensors: Tensor) -> float:
-    return 2 * max(torch.finfo(each.dtype).eps for each in tensors)
+
+def _usual_calls(
+    module: nn.Module, known: tuple[Setting | None, ...], keywords: tuple[str, ...]
+) -> Iterator[Arguments]:
+    """The last one, two or pair are the tables; or the module has them, and they tell the width."""
+
+    def layout(ndim: int, width: int, dtype: torch.dtype = torch.float32) -> Layout:
+        return Layout(dtype, (*(2,) * (ndim - 1), width), (*range(ndim),), not dtype.is_complex)
+
+    lengths = {n for buffer in module.buffers(recurse=False) for n in buffer.shape[1:]}
+    widths = sorted({n * halves // 2 for n in lengths for halves in (1, 2, 4) if 2 < n <= 512})
+    forms: list[tuple[int, list[Layout], bool]] = [(width, [], False) for width in widths]
+    for rank in (3, 2, 4):
+        forms += [(8, [layout(rank, n)] * 2, paired) for n in (8, 4) for paired in (False, True)]
+        forms += [(8, [layout(rank, n)], False) for n in (8, 16)]
+        forms += [(8, [layout(rank, 4, torch.complex64)], False)]
+    options = dict.fromkeys([(known, keywords), (known[: len(known) - len(keywords)], ())])
+    for ndim, (width, own, paired), (given, names) in itertools.product((4, 3), forms, options):
+        if (count := given.count(None) - len(own) + paired) > 0:
+            places = [*map(Slot, range(count + len(own)))]
+            slots = iter([*places[:count], tuple(places[count:])] if paired else places)
+            operands = (*[layout(ndim, width)] * count, *own)
+            yield Arguments(operands, tuple(each or next(slots) for each in given), names)
+
+
+def _probe(sandbox: Sandbox, call: Arguments, sizes: Sequence[Any]) -> Rotation:
+    """The first guess at the turned tensors that works. Else the most telling reason."""
+    reasons = []
+    for turned in _guesses(call.operands, sizes):
+        try:
+            return _traced(sandbox, call, sizes, turned)
+        except Declined as reason:
+            reasons.append(reason.args[0])
+        except (AssertionError, IndexError, RuntimeError, ValueError):
+            reasons.append(_MISFIT)
+        except Exception:
+            reasons.append(running.FAILED)
+    vague = {_MISFIT: 1, running.FAILED: 2, COMBINES: 3}
+    found = min(reasons, key=lambda each: vague.get(each, 0), default="no kernel takes its tensors")
+    if _MISFIT in reasons and not isinstance(found, running.Effectful):
+        (found := Misfit(found)).sizes = tuple(sizes)
+    raise Declined(found)
+
+
+def _guesses(operands: Sequence[Layout | None], sizes: Sequence[Any]) -> Iterator[tuple[int, ...]]:
+    """Neighbours among those with most dimensions. Most first, since a table's sample is whole."""
+    ranks = {n: len(each.shape) for n, each in enumerate(operands) if each and each.has_kernel}
+    elements = {n: math.prod(sizes[n]) for n in ranks if ranks[n] == max(ranks.values())}
+    for count in range(len(places := tuple(elements)), 0, -1):
+        for turned in dict.fromkeys([places[:count], places[-count:]]):
+            most = max(_SMALL, *(elements[n] for n in turned))
+            if all(elements[n] < most for n in places if n not in turned):
+                yield turned
+
+
+def _samples(
+    operands: Sequence[Layout | None], sizes: Sequence[Any], turned: Sequence[int]
+) -> list[Any]:
+    pairs = enumerate(zip(operands, sizes, strict=True))
+    return [each.sample(size) if each and n not in turned else size for n, (each, size) in pairs]
+
+
+def _traced(
+    sandbox: Sandbox, call: Arguments, sizes: Sequence[Any], turned: tuple[int, ...]
+) -> Rotation:
+    trace, operands, samples = Trace(call.device, call.autocast), list[Any](), list[Any]()
+    for layout, sample in zip(call.operands, _samples(call.operands, sizes, turned), strict=True):
+        if layout and not isinstance(sample, Tensor):
+            operands.append(trace.rows(sample, layout.sample(layout.shape)))
+        else:
+            operands.append((Table if layout else Number)(trace, trace.parameter(sample)))
+    attributes: dict[str, Table] = {}
+
+    def substitute(path: str, value: object) -> Table:
+        if not isinstance(value, Tensor):
+            raise Declined(f"it uses the child {path}")
+        if path not in attributes:
+            samples.append((Layout(value.dtype, (), ()), value.shape))
+            attributes[path] = Table(trace, trace.parameter(samples[-1][0].sample(value.shape)))
+        return attributes[path]
+
+    def filled(value: Any) -> Any:
+        if type(value) is tuple:
+            value = tuple(map(filled, value))
+            sandbox.tuples[id(value)] = value
+        elif type(value) is Setting:
+            return value.value
+        return operands[value.index] if type(value) is Slot else value
+
+    make = sandbox.copy if sandbox.module is _NO_MODULE else sandbox.method
+    function = make(Audit(frozenset()), substitute, _replacements(trace))
+    given, count = filled(call.given), len(call.given) - len(call.keywords)
+    result = function(*given[:count], **dict(zip(call.keywords, given[count:], strict=True)))
+    results = result if type(result) is tuple else (result,)
+    if not results or any(type(each) is not Rows for each in results):
+        raise Declined("it returns more than turned tensors")
+    made, written = list[Table](), trace.tables
+    found = tuple(turns.turn(made, y) for y in results)
+    maker, checker = trace.maker(made), trace.checker()
+
+    def check(sizes: Sequence[Any]) -> bool:
+        own = [layout.sample(shape) for layout, shape in samples]
+        return checker(*_samples(call.operands, sizes, turned), *own)
+
+    (fits := Fits(check))[tuple(sizes)] = True
+    operators = (trace.operators + written - trace.tables) / len(results)
+    return Rotation(maker, turned, (*attributes,), fits, found, result is not results, operators)
+
+
+def _replacements(trace: Trace) -> dict[Any, Any]:
+    def autocast(device_type: str = "", dtype: object = None, enabled: bool = True) -> Any:
+        trace.autocast |= enabled
+        return contextlib.nullcontext()
+
+    # einops only reshapes, but through caches and handlers that a sandbox cannot follow.
+    einops = vars(sys.modules.get("einops", SimpleNamespace()))
+    functions = tables.FUNCTIONS | {einops[n]: n for n in ("rearrange", "repeat") if n in einops}
+    found: dict[Any, Any] = {f: functools.partial(trace.apply, n, f) for f, n in functions.items()}
+    routes = SimpleNamespace(get=lambda: None)
+    return found | {torch.autocast: autocast, foreign.KERNEL_ROUTES: routes}

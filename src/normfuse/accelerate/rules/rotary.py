@@ -1,123 +1,203 @@
-"""The call of a rotary helper, as one kernel for each tensor, with any norm that is waiting.
+"""The call of a rotary embedding, as one kernel for each tensor, with any norm that is waiting.
 
 q, k = apply_rotary(q, k, cos, sin)     q, k = rotary(q, cos, sin), rotary(k, cos, sin)
+q = self.rope(q, positions)             q = rotary(q, *tables(self.rope.cache, positions))
 """
 
 import ast
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from types import FunctionType
-from typing import Any
+from collections.abc import Hashable, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from normfuse.accelerate import foreign
 from normfuse.accelerate.plan import sites
 from normfuse.accelerate.plan.costs import Work
 from normfuse.accelerate.plan.guards import UNKNOWN, Value
-from normfuse.accelerate.plan.planning import CPU, Dense, Operand, Plan
-from normfuse.accelerate.probe import code, stock
+from normfuse.accelerate.plan.planning import TOO_SMALL, Dense, Facts, Operand, Plan
+from normfuse.accelerate.probe import code
 from normfuse.accelerate.probe.sandbox import SCALARS
-from normfuse.accelerate.recognize import children, rotations
-from normfuse.accelerate.recognize.rotations import Arguments, Layout, Rotation, Slot
+from normfuse.accelerate.recognize import children, rotations, turns
+from normfuse.accelerate.recognize.callees import Callee
+from normfuse.accelerate.recognize.children import Child
+from normfuse.accelerate.recognize.rotations import (
+    Arguments,
+    Layout,
+    Misfit,
+    Rotation,
+    Setting,
+    Slot,
+)
+from normfuse.accelerate.recognize.turns import Turn
 from normfuse.accelerate.rewrite.engine import Body
 from normfuse.accelerate.rewrite.links import Effect, Match
-from normfuse.accelerate.rules import expressions
+from normfuse.accelerate.rules import delegates, expressions, rotary_hints
 from normfuse.accelerate.rules.norm import Normed
+from normfuse.accelerate.rules.rotary_hints import Hint
 from normfuse.ops.rotary import MOST_DIMENSIONS, WIDEST, Rotary, RotaryNorm
+from normfuse.runtime.watchers import PLAIN
 
 KIND = "rotary"
-_JOINS = {"cat", "concat", "stack", "view_as_complex"}
-_TURN = Work(7, 0.5)  # two slices, a negation, a concatenation, two products and a sum
+UNTIL_CALLED = "only a call can show whether the kernel computes it, and there has been none"
+_NANOSECONDS = 0.5
+_ATTEMPTS = 4  # ways through a function that its lengths can choose between
+_MOST_SETTING = 4  # a larger integer may be an offset, which changes with each call
+
+_Operand = Normed | Dense | Value
 
 
 class _Unusual(Exception):
-    """Why the helper is called."""
+    """Why the function is called."""
 
 
-def _helper(
-    keywords: Sequence[str], is_named: bool, plan: Plan, helper: Value, *given: Operand
-) -> Value:
-    """`is_named` says whether its name tells of a rotary embedding, so that a miss is reported."""
-    try:
-        if plan.wants(KIND):
-            return (_rehearsed if plan.assumed else _fused)(plan, helper, given, keywords)
-    except _Unusual as reason:
-        plan.left(KIND if is_named else None, f"of its rotary helper, {reason}", for_good=True)
+class _Target(NamedTuple):
+    function: Any
+    module: Child | None  # whose method or forward it is
+    owner: Any  # that module's class
+    is_plain: bool = True
+
+
+def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
+    if callee.role != "other":
+        return None
+    return _decided(plan, Hint(), callee.value, [x, *callee.arguments], callee.keywords)
+
+
+def _site(hint: Hint, keywords: Sequence[str], plan: Plan, callee: Value, *given: Operand) -> Any:
+    if found := _decided(plan, hint, callee, given, keywords):
+        return found
+    callee = delegates.of_method(hint.owner, False, plan, callee) if hint.owner else callee
+    if not isinstance(callee, Value):  # in a rehearsal
+        return callee
     values, count = [*map(plan.value, given)], len(given) - len(keywords)
-    call: list[object] = [helper, *values[:count]]
+    call: list[object] = [callee, *values[:count]]
     if plan.holds("{}", plan.waiting, assumed=False):
         call = [*sites.announcing(plan, None, None), *call]
     return plan.call(*call, **dict(zip(keywords, values[count:], strict=True)))
 
 
-def _fused(plan: Plan, helper: Value, given: Sequence[Operand], keywords: Sequence[str]) -> Value:
-    operands: list[Normed | Dense] = []
+def _decided(
+    plan: Plan, hint: Hint, callee: Value, given: Sequence[Operand], keywords: Sequence[str]
+) -> Value | None:
+    if not plan.wants(KIND) or (target := _target(plan, hint, callee)) is None:
+        return None
+    is_likely, is_reported = rotary_hints.judged(hint, target.function, target.owner)
+    if not is_likely:
+        return None
+    try:
+        if not target.is_plain:
+            raise _Unusual("it has a hook, or a kernel of its own")
+        # A recomputation would find other state than the forward did, and decide otherwise.
+        if target.owner and code.keeps_state(target.function, target.owner):
+            raise _Unusual("it changes its module's attributes")
+        if not plan.assumed:
+            return _fused(plan, target, given, keywords)
+        if _is_likely(plan, target, given, keywords):
+            plan.fused(KIND)
+            return plan.call(callee)
+        plan.left(KIND if is_reported else None, UNTIL_CALLED)
+    except _Unusual as reason:
+        text = f"its rotary embedding is called, because {reason}"
+        plan.left(KIND if is_reported else None, text, for_good=bool(plan.assumed))
+    return None
+
+
+def _target(plan: Plan, hint: Hint, callee: Value) -> _Target | None:
+    if (child := children.child(plan, callee)) is not None:
+        if not children.is_leaf(plan, child):
+            return None
+        own: Child | None = child
+        if routes := child.forward.__globals__.get(foreign.KERNEL_ROUTES):
+            own = children.child(
+                plan, plan.let("{}({}, {})", foreign.routed_helper, callee, routes)
+            )
+        is_plain = all(m and m.kind is child.kind and m.is_plain for m in (child, own))
+        return _Target(child.forward, child, child.kind, is_plain)
+    if type(plan.peek(callee)) is MethodType:
+        child = children.child(plan, plan.let("{}.__self__", callee))
+        if child is None:
+            return None
+        callee = plan.let("{}.__func__", callee)
+    if not plan.holds("type({}) is {}", callee, FunctionType, assumed=False):
+        return None
+    # A function that is made anew for each call must not make each call a miss.
+    plan.fixed("{}.__code__", callee)
+    found = _Target(function := plan.peek(callee), child, child and child.kind)
+    if code.holds_state(function) or not rotary_hints.judged(hint, function, found.owner)[0]:
+        return None
+    plan.fixed("{}", callee)
+    return found
+
+
+def _fused(plan: Plan, target: _Target, given: Sequence[Operand], keywords: Sequence[str]) -> Value:
+    operands: list[_Operand] = []
     slots = [_slot(plan, each, operands) for each in given]
-    tensors = [x.viewed if isinstance(x, Normed) else x for x in operands]
-    if len(tensors) < 3 or len({x.device for x in tensors}) > 1:
+    if (first := next((x for x in map(_viewed, operands) if isinstance(x, Dense)), None)) is None:
         raise _Unusual("no kernel takes its tensors")
-    sizes: list[Value] = []
-    dtypes = [x.facts.dtype if isinstance(x, Normed) else x.dtype for x in operands]
-    layouts = tuple(
-        _layout(plan, x, dtype, sizes) for x, dtype in zip(tensors, dtypes, strict=True)
-    )
-    arguments = _arguments(layouts, slots, keywords, tensors[0].device, plan.autocast(tensors[0]))
-    rotation = _rotation(plan, helper, arguments)
-    cos, sin = (_real(plan, operands[place]).value for place in (rotation.cos, rotation.sin))
-    if plan.trains(cos, sin):
-        raise _Unusual("its tables need gradients")
-    for place, _, contiguous in rotation.results:  # the kernel's results have dense rows
-        if not (contiguous or plan.holds("{}.stride(-1) == 1", tensors[place].value)):
+    layouts, sizes = zip(*(_described(plan, x, first) for x in operands), strict=True)
+    autocast, default = bool(plan.autocast(first)), plan.fixed("{}()", torch.get_default_dtype)
+    call = Arguments(layouts, tuple(slots), tuple(keywords), first.device, autocast, default)
+    rotation, attributes = _rotation(plan, target, call, sizes)
+    inputs = [
+        size if place in rotation.turned else _computed(plan, x)
+        for place, (x, size) in enumerate(zip(operands, sizes, strict=True))
+    ]
+    for each in attributes:
+        if not (_is_usable(plan, each, first) and plan.holds("{}.is_contiguous()", each)):
+            raise _Unusual("no kernel takes its tensors")
+    tensors = [x for n, x in enumerate(inputs) if layouts[n] and n not in rotation.turned]
+    if plan.trains(*tensors, *attributes):
+        raise _Unusual("its tables need gradients, which the kernel does not give")
+    turned: list[Any] = [operands[turn.place] for turn in rotation.results]
+    for turn, x in zip(rotation.results, turned, strict=True):  # the kernel's rows are dense
+        if not (turn.contiguous or plan.holds("{}.stride(-1) == 1", _viewed(x).value)):
             raise _Unusual("its result would have other strides")
-    if not plan.pays(KIND, tensors[rotation.results[0][0]], _TURN):
-        raise _Unusual("its tensors are too small")
+    if not plan.pays(KIND, _viewed(turned[0]), Work(rotation.operators, _NANOSECONDS)):
+        raise _Unusual(TOO_SMALL)
+    turned = [
+        plan.real(x) if isinstance(x, Normed) and not turn.is_one_kernel else x
+        for turn, x in zip(rotation.results, turned, strict=True)
+    ]
     plan.fused(KIND)
-    tables = _tables(plan, rotation, cos, sin, layouts[rotation.cos])
-    results = []
-    for place, dtype, contiguous in rotation.results:
-        y = _turned(plan, rotation, operands[place], tables, dtype)
-        is_sorted = list(order := layouts[place].order) == sorted(order)
-        results.append(plan.expression("{}.contiguous()", y) if contiguous and not is_sorted else y)
+    tables, results = plan.once(plan.call(rotation.tables, *inputs, *attributes)), []
+    for turn, x in zip(rotation.results, turned, strict=True):
+        y, order = _turned(plan, turn, x, tables), layouts[turn.place].order
+        is_sorted = list(order) == sorted(order) and turn.is_one_kernel
+        results.append(
+            plan.expression("{}.contiguous()", y) if turn.contiguous and not is_sorted else y
+        )
     return (
         results[0] if rotation.single else plan.expression(f"({'{}, ' * len(results)})", *results)
     )
 
 
-def _real(plan: Plan, x: Normed | Dense) -> Dense:
-    return plan.real(x) if isinstance(x, Normed) else x  # type: ignore[return-value]
+def _viewed(x: _Operand) -> Any:
+    return x.viewed if isinstance(x, Normed) else x
 
 
-def _turned(
-    plan: Plan, rotation: Rotation, x: Normed | Dense, tables: Sequence[Value], dtype: torch.dtype
-) -> Value:
-    if rotation.gathers:
-        return plan.call(rotation.turned, _real(plan, x).value, *tables, dtype)
+def _computed(plan: Plan, x: _Operand) -> Value:
+    return x.value if isinstance(x, Dense) else plan.real(x)
+
+
+def _turned(plan: Plan, turn: Turn, x: Normed | Dense, tables: Value) -> Value:
+    if not turn.is_one_kernel:
+        return plan.call(turn, _computed(plan, x), tables)
+    ((_, interleaved, at),) = turn.parts
+    cos, sin = (plan.expression("{}[{}]", tables, (at or 0) + n) for n in (0, 1))
     if isinstance(x, Dense):
-        return plan.run(plan.kernel(Rotary, (rotation.interleaved, dtype), x), x.value, *tables)
+        return plan.run(plan.kernel(Rotary, (interleaved, turn.dtype), x), x.value, cos, sin)
     norm = x.norm
     norm.note(plan)
-    options = rotation.interleaved, norm.formula.center, norm.formula.eps, *norm.options, dtype
+    options = interleaved, norm.formula.center, norm.formula.eps, *norm.options, turn.dtype
     kernel = plan.kernel(RotaryNorm, options, x.viewed)
-    return plan.run(kernel, plan.saved(x.viewed), *tables, norm.weight, norm.bias)
+    return plan.run(kernel, plan.saved(x.viewed), cos, sin, norm.weight, norm.bias)
 
 
-def _tables(plan: Plan, rotation: Rotation, cos: Value, sin: Value, like: Layout) -> list[Value]:
-    if rotation.columns != "as given" or rotation.negated:
-        both = plan.once(plan.call(rotation.tables, cos, sin))
-        return [plan.expression("{}[{}]", both, place) for place in (0, 1)]
-    # Broadcasting adds dimensions before the first that has a length.
-    leading = len([*itertools.takewhile((-1).__eq__, like.lengths)])
-    if all(dim <= leading + count for count, dim in enumerate(rotation.dims)):
-        return [cos, sin]
-    added = "".join(f".unsqueeze({dim})" for dim in rotation.dims)
-    return [plan.once(plan.expression("{}" + added, table)) for table in (cos, sin)]
-
-
-def _slot(plan: Plan, x: Operand, operands: list[Normed | Dense]) -> Hashable:
-    """Moves the tensors among the arguments to `operands`, where norms may stay undone."""
+def _slot(plan: Plan, x: Any, operands: list[_Operand]) -> Hashable:
+    """Moves tensors and offsets from the arguments to `operands`, where norms may stay undone."""
     if isinstance(x, Normed) and _folds(plan, x):
         operands.append(x)
     elif dense := plan.dense(x):
@@ -125,11 +205,12 @@ def _slot(plan: Plan, x: Operand, operands: list[Normed | Dense]) -> Hashable:
     elif (kind := plan.fixed("type({})", x)) is tuple:
         items = (plan.let("{}[{}]", x, place) for place in range(plan.fixed("len({})", x)))
         return tuple([_slot(plan, each, operands) for each in items])
+    elif kind in PLAIN or (kind is int and plan.holds("abs({}) > {}", x, _MOST_SETTING)):
+        operands.append(x)
     elif issubclass(kind, SCALARS):
-        setting: Hashable = plan.fixed("{}", x)
-        return setting
+        return Setting(kind, plan.fixed("{}", x))
     else:
-        raise _Unusual("it takes more than settings, and tensors that have kernels")
+        raise _Unusual(f"it takes a {kind.__name__}")
     return Slot(len(operands) - 1)
 
 
@@ -141,120 +222,70 @@ def _folds(plan: Plan, x: Normed) -> bool:
     return plan.in_order(x.input) or (last and plan.holds("{}.stride(-1) == 1", x.input.value))
 
 
-def _layout(plan: Plan, x: Dense, dtype: torch.dtype, sizes: list[Value]) -> Layout:
-    """`sizes` has the distinct lengths of the tensors before it."""
-    width, strides = plan.fixed("{}[-1]", x.shape), plan.let("{}.stride()", x.value)
-    if x.ndim > MOST_DIMENSIONS or width > WIDEST or plan.holds("0 in {}", strides):
-        raise _Unusual("no kernel takes its tensors")
-    lengths = []
-    for dim in range(x.ndim - 1):
-        if plan.holds(f"{{}}[{dim}] == 1", x.shape):
-            lengths.append(-1)
-            continue
-        same = (
-            n for n, size in enumerate(sizes) if plan.holds(f"{{}}[{dim}] == {{}}", x.shape, size)
-        )
-        lengths.append(next(same, len(sizes)))
-        sizes += [plan.let(f"{{}}[{dim}]", x.shape)] * (lengths[-1] == len(sizes))
-    order = rotations.order_of(plan.peek(x.value))
-    for outer, inner in itertools.pairwise(order):
-        plan.holds(f"{{0}}[{outer}] {'>=' if outer < inner else '>'} {{0}}[{inner}]", strides)
-    return Layout(dtype, tuple(lengths), width, order)
+def _is_usable(plan: Plan, x: Value, beside: Facts) -> bool:
+    question = "type({0}) in {1} and {0}.layout is {2} and not ({0}.is_nested or {0}.is_neg())"
+    return plan.holds(question + " and {0}.device == {3}", x, PLAIN, torch.strided, beside.device)
 
 
-def _arguments(
-    layouts: tuple[Layout, ...],
-    slots: Sequence[Hashable],
-    keywords: Sequence[str],
-    device: torch.device,
-    autocast: torch.dtype | None,
-) -> Arguments:
-    count = len(slots) - len(keywords)
-    named = tuple(zip(keywords, slots[count:], strict=True))
-    return Arguments(layouts, tuple(slots[:count]), named, device, autocast)
-
-
-def _rotation(plan: Plan, helper: Value, arguments: Arguments) -> Rotation:
-    child = children.child(plan, helper)
-    if child is not None:
-        own: children.Child | None = child
-        if routes := child.forward.__globals__.get(foreign.KERNEL_ROUTES):
-            own = children.child(
-                plan, plan.let("{}({}, {})", foreign.routed_helper, helper, routes)
-            )
-        if not all(
-            m and m.kind is child.kind and m.is_plain and children.is_leaf(plan, m)
-            for m in (child, own)
-        ):
-            raise _Unusual("it has a hook, or a kernel of its own")
-        verdict = rotations.verdict(plan.peek(helper), child.forward, arguments)
-    elif type(plan.peek(helper)) is FunctionType:
-        verdict = rotations.verdict(None, plan.fixed("{}", helper), arguments)
+def _described(plan: Plan, operand: _Operand, first: Dense) -> tuple[Layout | None, Value]:
+    """Its layout and its shape; or for an integer, None and itself."""
+    if isinstance(x := _viewed(operand), Value):
+        if type(plan.peek(x)) is int:
+            return None, x
+        if not _is_usable(plan, x, first):
+            raise _Unusual("no kernel takes its tensors")
+        dtype, ndim = plan.fixed("{}.dtype", x), plan.fixed("{}.ndim", x)
+        has_kernel, x = False, Dense(plan.let("{}.shape", x), dtype, ndim, first.device, x)
     else:
-        raise _Unusual("it is no function")
-    children.guarded(plan, child, verdict)
-    if not isinstance(found := verdict.found, Rotation):
-        raise _Unusual(found)
-    return found
+        dtype = operand.facts.dtype if isinstance(operand, Normed) else x.dtype
+        has_kernel = 1 < x.ndim <= MOST_DIMENSIONS
+    if x.ndim < 2 or not (dtype.is_floating_point or dtype.is_complex):  # such as positions
+        layout = Layout(dtype, (2,) * x.ndim, (), False)
+    else:
+        width, strides = plan.fixed("{}[-1]", x.shape), plan.let("{}.stride()", x.value)
+        if plan.holds("0 in {}", strides):
+            raise _Unusual("one of its tensors is expanded")
+        shape = [2 - plan.holds(f"{{}}[{dim}] == 1", x.shape) for dim in range(x.ndim - 1)]
+        order = turns.order_of(plan.peek(x.value))
+        for outer, inner in itertools.pairwise(order):
+            plan.holds(f"{{0}}[{outer}] {'>=' if outer < inner else '>'} {{0}}[{inner}]", strides)
+        layout = Layout(dtype, (*shape, width), order, has_kernel and width <= WIDEST)
+    if x.device != first.device:
+        raise _Unusual("its tensors are on several devices")
+    return layout, x.shape
 
 
-def _rehearsed(
-    plan: Plan, helper: Value, given: Sequence[Operand], keywords: Sequence[str]
-) -> Value:
-    known = [UNKNOWN if not isinstance(x, Value) else plan.peek(x) for x in given]
-    reasons = []
-    for layouts, slots in _likely(
-        [each if isinstance(each, SCALARS) else UNKNOWN for each in known]
-    ):
-        try:
-            _rotation(plan, helper, _arguments(layouts, slots, keywords, CPU, None))
-        except _Unusual as reason:
-            reasons.append(reason)
-        else:
-            plan.fused(KIND)
-            return plan.call(helper)
-    raise reasons[0] if reasons else _Unusual("it takes no two tables")
+def _rotation(
+    plan: Plan, target: _Target, call: Arguments, sizes: Sequence[Any]
+) -> tuple[Rotation, list[Value]]:
+    """And the module's tensors that it reads."""
+    module, live = target.module and plan.peek(target.module.value), [*map(plan.peek, sizes)]
+    key = "{}, " * len(sizes)
+    for attempt in range(_ATTEMPTS):
+        verdict = rotations.verdict(module, target.function, call, live, attempt)
+        attributes = children.guarded(plan, target.module, verdict)
+        if isinstance(found := verdict.found, Rotation):
+            if plan.holds(f"{{}}[{key}]", found.fits, *sizes):
+                return found, [attributes[path] for path in found.attributes]
+        elif type(found) is not Misfit or plan.holds(f"{{}} == ({key})", found.sizes, *sizes):
+            break
+    raise _Unusual(found if isinstance(found, str) else "what it does depends on the lengths")
 
 
-def _likely(known: Sequence[Any]) -> Iterator[tuple[tuple[Layout, ...], list[Hashable]]]:
-    """Calls with tensors for the unknown arguments. The last two, or a pair, are the tables."""
-
-    def layout(ndim: int, width: int) -> Layout:
-        return Layout(torch.float32, (0,) * (ndim - 1), width, tuple(range(ndim)))
-
-    for rank, width, paired, ndim in itertools.product((3, 2, 4), (8, 4), (False, True), (4, 3)):
-        if (count := sum(each is UNKNOWN for each in known) - 2 + paired) > 0:
-            *turned, cos, sin = map(Slot, range(count + 2))
-            slots = iter([*turned, (cos, sin)] if paired else [*turned, cos, sin])
-            layouts = (*[layout(ndim, 8)] * count, *[layout(rank, width)] * 2)
-            yield layouts, [next(slots) if each is UNKNOWN else each for each in known]
-
-
-def _code(value: object) -> FunctionType | None:
-    value = type(value).forward if isinstance(value, nn.Module) else value
-    return value if type(value) is FunctionType and not stock.is_torchs(value) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _joins_columns(function: FunctionType, depth: int = 2) -> bool:
-    """Whether it, or a function that it names, puts tensors side by side, as turning must."""
-    inner = filter(None, (_code(value) for _, value in code.named(function))) if depth else ()
-    return not _JOINS.isdisjoint(code.names(function)) or any(
-        _joins_columns(f, depth - 1) for f in inner
-    )
+def _is_likely(
+    plan: Plan, target: _Target, given: Sequence[Operand], keywords: Sequence[str]
+) -> bool:
+    known = [plan.peek(x) if isinstance(x, Value) else UNKNOWN for x in given]
+    settings = [Setting(type(x), x) if isinstance(x, SCALARS) else None for x in known]
+    module = target.module and plan.peek(target.module.value)
+    return rotations.is_likely(module, target.function, tuple(settings), tuple(keywords))
 
 
 def match(node: ast.expr, body: Body) -> Match | None:
-    match node:
-        case ast.Call(ast.Name(id=name) as helper, [_, *_]) if name not in body.locals:
-            written, function = (
-                expressions.written_out(node),
-                _code(body.function.__globals__.get(name)),
-            )
-            if written and len(written[0]) > 1 and function and _joins_columns(function):
-                is_named = "rotary" in name.lower() or "rope" in name.lower()
-                decide = functools.partial(_helper, written[1], is_named)
-                return Match(
-                    KIND, decide, [helper, *written[0]], written[0], Effect.ANNOUNCED, False
-                )
-    return None
+    if not isinstance(node, ast.Call) or not (written := expressions.written_out(node)):
+        return None
+    if not (hint := rotary_hints.of(node, body)):
+        return None
+    arguments, keywords = written
+    decide = functools.partial(_site, hint, keywords)
+    return Match(KIND, decide, [node.func, *arguments], arguments, Effect.ANNOUNCED, False)
