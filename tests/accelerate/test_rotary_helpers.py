@@ -58,6 +58,28 @@ def mixed(q, k, cos, sin):
     return whole(q + k * 0.001, k, cos, sin)
 
 
+def scaled(q, k, cos, sin):
+    return whole(q, k, cos * 1.001, sin)
+
+
+def by_the_length(q, k, cos, sin):
+    return whole(q, k, cos, sin) if q.shape[2] < 9 else whole(q, k, sin, cos)
+
+
+def exchanged(q, k, cos, sin):
+    return whole(q, k, cos, sin)[::-1]
+
+
+@torch.autocast("cpu", enabled=False)
+def without_autocast(q, k, cos, sin):
+    assert cos.shape == sin.shape == (1, q.size(2), q.size(3)), f"{cos.shape}"
+    return whole(q, k, cos, sin)
+
+
+def rounded(q, k, cos, sin):
+    return whole(q.bfloat16().float(), k, cos, sin)
+
+
 def helper(q, k, cos, sin):
     return whole(q, k, cos, sin)
 
@@ -102,13 +124,44 @@ def test_a_helper_and_the_norm_before_it_are_one_kernel(function, norm, inputs, 
 
 @pytest.mark.parametrize(
     "function",
-    [slightly_shifted, only_small_values, only_the_first_tokens, stops_the_gradient, mixed],
+    [
+        slightly_shifted,
+        only_small_values,
+        only_the_first_tokens,
+        stops_the_gradient,
+        mixed,
+        rounded,
+    ],
 )
 def test_what_only_looks_like_one_is_called(function, inputs, monkeypatch, calls):
     stock, fused = pair(Attention(nn.RMSNorm))
     use(monkeypatch, function)  # after `accelerate` has seen a real one
     assert_alike(stock, fused, *inputs)
     assert not calls["rotary"] and calls["forward"] == 2
+
+
+@pytest.mark.parametrize("function", [scaled, by_the_length, exchanged, without_autocast])
+def test_a_helper_with_code_of_its_own_at_each_length(function, monkeypatch, calls):
+    use(monkeypatch, function)
+    stock, fused = pair(Attention(nn.RMSNorm))
+    for tokens in (10, 8, 2, 12):
+        x = torch.randn(3, tokens, 16, requires_grad=True)
+        assert_alike(stock, fused, x, *torch.randn(2, 1, tokens, 8))
+    assert calls["rotary"] == 16
+
+
+def test_a_call_that_fails_does_not_keep_later_ones_from_fusing(inputs, monkeypatch, calls):
+    def checked(q, k, cos, sin):
+        if cos.shape[1] != q.shape[2]:
+            raise ValueError(f"tables of {cos.shape}")
+        return whole(q, k, cos, sin)
+
+    use(monkeypatch, checked)
+    (stock, fused), (x, cos, sin) = pair(Attention()), inputs
+    with pytest.raises(ValueError, match="1, 9, 8"):
+        fused(x, cos[:, :9], sin[:, :9])
+    assert_alike(stock, fused, *inputs)
+    assert calls["rotary"] == 4
 
 
 def test_a_verdict_follows_the_globals_that_the_helper_reads(inputs, monkeypatch, calls):
@@ -136,8 +189,10 @@ def test_tables_that_train_and_tables_that_do_not_fit(inputs, calls):
     assert not calls["rotary"]
 
 
-# Partial, in pairs, with tables of half the width, turning the other way, and one at a time.
-@pytest.mark.parametrize("kind", "phi3 gpt_neox glm4 gpt_oss nanochat gptj cohere".split())
+# Partial, in pairs, with tables of half the width, turning the other way, one at a time, complex.
+@pytest.mark.parametrize(
+    "kind", "phi3 gpt_neox glm4 gpt_oss nanochat gptj cohere llama4_text".split()
+)
 def test_transformers_helpers(kind, calls):
     model = accelerate(tiny(kind, p=0.0), norms=False, residuals=False, mlp=False)
     assert sum(entry.applied for entry in report(model) if entry.kind == "rotary") == 2

@@ -23,7 +23,7 @@ Formula = dict[tuple[int, Factor | None], float]  # by a column of the input, an
 
 COMBINES = "it combines its inputs"
 NOT_LINEAR = "it does more than multiply its input by tables"
-_ROWS = "it moves, splits or cuts its input along another dimension than the last"
+_ROWS = "it reshapes or cuts its input along another dimension than the last"
 # From the arguments after the first, to the dimensions that they name.
 _DIMS: dict[str, Callable[..., Any]] = {
     "cat concat concatenate stack unbind": lambda dim=0: dim,
@@ -44,6 +44,7 @@ class Input(NamedTuple):
     place: int  # among the parameters
     sample: Tensor
     lengths: tuple[Any, ...]  # of its leading dimensions
+    order: tuple[int, ...]  # in which the rows now have those
     dtypes: set[torch.dtype]  # of all that came from it
 
 
@@ -51,14 +52,13 @@ class Rows(Traced):
     """A tensor that depends on one input, and has its leading dimensions."""
 
     def __init__(self, input: Input, sample: Tensor, formulas: list[Formula]) -> None:
-        self.input, self.recording, self.lengths = input, input.trace, input.lengths
+        self.input, self.recording = input, input.trace
+        self.lengths = tuple(input.lengths[dim] for dim in input.order)
         self.sample, self.formulas = sample, formulas  # two for each complex number
         self.columns = tuple(sample.shape[len(self.lengths) :])
         self.shape = (*self.lengths, *self.columns)
         if not (sample.is_floating_point() or sample.is_complex()):
             raise Declined(NOT_LINEAR)
-        if sample.shape[: len(self.lengths)] != self.input.sample.shape[: len(self.lengths)]:
-            raise Declined(_ROWS)
         input.dtypes.add(sample.dtype)
 
     def places(self, first: int = 0) -> Tensor:
@@ -81,17 +81,20 @@ class Trace(Recording):
             n if n == 1 else tables.Number(self, f"{name}[{d}]") for d, n in enumerate(shape)
         ]
         formulas: list[Formula] = [{(column, None): 1} for column in range(shape[-1])]
-        return Rows(Input(self, place, sample, tuple(lengths[:-1]), set()), sample, formulas)
+        input = Input(self, place, sample, (*lengths[:-1],), (*range(len(shape) - 1),), set())
+        return Rows(input, sample, formulas)
 
     def apply(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (rows := [each for each in leaves(args, kwargs) if type(each) is Rows]):
             return super().apply(name, function, *args, **kwargs)
-        if any(each.input is not rows[0].input for each in rows):
+        if len({(each.input.place, each.input.order) for each in rows}) > 1:
             raise Declined(COMBINES)
         if name in _SAME:
             result = self._cast(function, *args, **kwargs)
         elif name in ("view", "reshape"):
             result = _reshaped(function, *args, **kwargs)
+        elif name in ("transpose", "permute") and (dims := _of_rows_alone(name, *args, **kwargs)):
+            result = _reordered(args[0], dims)
         elif name in (*_DIMS, "getitem", "rearrange"):
             named = {key: pinned(value) for key, value in kwargs.items()}
             result = _moved(name, function, args[0], *pinned(args[1:]), **named)
@@ -121,6 +124,19 @@ def _reshaped(function: Any, x: Rows, *given: Any) -> Rows:
         if wanted != length and not (wanted == -1 and math.prod(columns) == math.prod(x.columns)):
             raise Declined(_ROWS)
     return Rows(x.input, function(x.sample, (*x.sample.shape[:count], *columns)), x.formulas)
+
+
+def _of_rows_alone(name: str, x: Rows, *given: Any) -> list[int] | None:
+    """The permutation, if it moves only leading dimensions."""
+    dims, count = [int(dim) % x.ndim for dim in leaves(given)], len(x.lengths)
+    if name == "transpose":
+        dims = [sum(dims) - dim if dim in dims else dim for dim in range(x.ndim)]
+    return dims if dims[count:] == [*range(count, x.ndim)] else None
+
+
+def _reordered(x: Rows, dims: list[int]) -> Rows:
+    order = tuple(x.input.order[dim] for dim in dims[: len(x.lengths)])
+    return Rows(x.input._replace(order=order), x.sample.permute(dims), x.formulas)
 
 
 def _moved(name: str, function: Any, given: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -211,7 +227,10 @@ def _products(x: Rows, table: Table) -> list[Formula]:
         raise Declined(NOT_LINEAR)
     shape = pinned(table.shape[-len(x.columns) :])
     pairs = _paired(*(torch.arange(math.prod(each)).view(each) for each in (x.columns, shape)))
-    flat = table.flatten(-len(shape)) if len(shape) > 1 else table
+    flat, order = table.flatten(-len(shape)) if len(shape) > 1 else table, x.input.order
+    if list(order) != sorted(order):  # the kernel takes the input as it was given
+        flat = flat[(None,) * (len(order) + 1 - flat.ndim)]  # type: ignore[index]
+        flat = flat.permute(*map(order.index, sorted(order)), -1)
 
     def times(place: int, factor: Table, column: int) -> Formula:
         if any(earlier for _, earlier in x.formulas[place]):

@@ -224,7 +224,9 @@ class Sandbox:
 
     def _type(self, value: object) -> Any:
         real = self._real(value)
-        if issubclass(type(value), Symbol):
+        if issubclass(type(value), Symbol) or (
+            type(value) is tuple and id(value) not in self.tuples
+        ):
             raise Declined("it depends on the class of a value")
         if real is value:
             return type(value)

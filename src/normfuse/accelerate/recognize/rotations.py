@@ -39,16 +39,18 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]  # with 2 for each greater length, and the real width. Positions have 2s
     order: tuple[int, ...]  # of the dimensions that are not 1, outermost first
     has_kernel: bool = True
+    expanded: tuple[int, ...] = ()  # the dimensions with no stride
 
     def sample(self, shape: Sequence[int]) -> Tensor:
         order = [*(dim for dim in range(len(shape)) if dim not in self.order), *self.order]
-        x = torch.empty_permuted(shape, order, dtype=self.dtype, device="cpu")
-        return x if x.is_floating_point() or x.is_complex() else x.zero_()
+        own = [1 if dim in self.expanded else length for dim, length in enumerate(shape)]
+        x = torch.empty_permuted(own, order, dtype=self.dtype, device="cpu")
+        return (x if x.is_floating_point() or x.is_complex() else x.zero_()).expand(shape)
 
 
 class Arguments(NamedTuple):
     operands: tuple[Layout | None, ...]  # None for an integer that may change, such as an offset
-    given: tuple[Hashable, ...]  # an operand as its `Slot`, and a scalar as a `Setting`
+    given: tuple[Hashable, ...]  # an operand as its `Slot`, a scalar or a list as a `Setting`
     keywords: tuple[str, ...]  # of the last of them
     device: torch.device = torch.device("cpu")
     autocast: bool = False
@@ -61,7 +63,7 @@ class Slot(NamedTuple):
 
 class Setting(NamedTuple):
     kind: type  # since 1, 1.0 and True are equal
-    value: object
+    value: Any
 
 
 class Misfit(str):
@@ -91,7 +93,7 @@ class Rotation(NamedTuple):
     fits: Fits
     results: tuple[Turn, ...]
     single: bool  # whether the result is a tensor, and not a tuple
-    operators: float  # for each result, that the kernel replaces
+    operators: float  # that each kernel replaces
 
 
 _rotations, _likelihoods = Memo[Rotation](), Memo[bool]()
@@ -211,7 +213,7 @@ def _traced(
             value = tuple(map(filled, value))
             sandbox.tuples[id(value)] = value
         elif type(value) is Setting:
-            return value.value
+            return tuple(map(filled, value.value)) if value.kind is list else value.value
         return operands[value.index] if type(value) is Slot else value
 
     make = sandbox.copy if sandbox.module is _NO_MODULE else sandbox.method
@@ -230,7 +232,7 @@ def _traced(
         return checker(*_samples(call.operands, sizes, turned), *own)
 
     (fits := Fits(check))[tuple(sizes)] = True
-    operators = (trace.operators + written - trace.tables) / len(results)
+    operators = (trace.operators + written - trace.tables) / sum(len(t.parts) for t in found)
     return Rotation(maker, turned, (*attributes,), fits, found, result is not results, operators)
 
 

@@ -19,6 +19,7 @@ from normfuse.functional import rotary
 from normfuse.ops.declaration import KERNEL_DTYPES
 
 _OTHER = "it is no rotary embedding that the kernel computes"
+_MOST_PARTS = 4  # since each is a launch
 _MOST_PIECES = 8  # of tables, in one that is made of them
 
 
@@ -68,7 +69,8 @@ def order_of(x: Tensor) -> tuple[int, ...]:
 def turn(tables: list[Table], y: Rows) -> Turn:
     """Adds the tables that it needs to the list."""
     x, formulas, width = y.input.sample, y.formulas, y.input.sample.shape[-1]
-    if y.columns != (width,) or y.dtype not in KERNEL_DTYPES:
+    is_reordered = list(y.input.order) != sorted(y.input.order)
+    if is_reordered or y.columns != (width,) or y.dtype not in KERNEL_DTYPES:
         raise Declined("its result has another shape, or a dtype with no kernel")
     coarsest = max(torch.finfo(each).eps for each in (x.dtype, y.dtype))
     if any(torch.finfo(each).eps > coarsest for each in y.input.dtypes):
@@ -93,7 +95,7 @@ def turn(tables: list[Table], y: Rows) -> Turn:
         else:
             last = parts.pop() if parts else Part(0)
             parts.append(last._replace(width=last.width + 1))
-    if all(part.cos is None for part in parts):
+    if len(parts) > _MOST_PARTS or all(part.cos is None for part in parts):
         raise Declined(_OTHER)
     found = Turn(y.input.place, y.dtype, y.sample.is_contiguous(), gathers, tuple(parts))
     is_dense = y.sample.untyped_storage().nbytes() == y.sample.nbytes

@@ -82,6 +82,8 @@ def _site(hint: Hint, keywords: Sequence[str], plan: Plan, callee: Value, *given
 def _decided(
     plan: Plan, hint: Hint, callee: Value, given: Sequence[Operand], keywords: Sequence[str]
 ) -> Value | None:
+    if hint.is_named and hint.is_for_both and plan.peek(callee) is UNKNOWN:  # in a rehearsal
+        plan.left(KIND, UNTIL_CALLED)
     if not plan.wants(KIND) or (target := _target(plan, hint, callee)) is None:
         return None
     is_likely, is_reported = rotary_hints.judged(hint, target.function, target.owner)
@@ -202,9 +204,10 @@ def _slot(plan: Plan, x: Any, operands: list[_Operand]) -> Hashable:
         operands.append(x)
     elif dense := plan.dense(x):
         operands.append(dense)
-    elif (kind := plan.fixed("type({})", x)) is tuple:
+    elif (kind := plan.fixed("type({})", x)) in (tuple, list):
         items = (plan.let("{}[{}]", x, place) for place in range(plan.fixed("len({})", x)))
-        return tuple([_slot(plan, each, operands) for each in items])
+        slots = tuple([_slot(plan, each, operands) for each in items])
+        return slots if kind is tuple else Setting(list, slots)
     elif kind in PLAIN or (kind is int and plan.holds("abs({}) > {}", x, _MOST_SETTING)):
         operands.append(x)
     elif issubclass(kind, SCALARS):
@@ -243,13 +246,14 @@ def _described(plan: Plan, operand: _Operand, first: Dense) -> tuple[Layout | No
         layout = Layout(dtype, (2,) * x.ndim, (), False)
     else:
         width, strides = plan.fixed("{}[-1]", x.shape), plan.let("{}.stride()", x.value)
-        if plan.holds("0 in {}", strides):
-            raise _Unusual("one of its tensors is expanded")
+        dims = range(x.ndim) if plan.holds("0 in {}", strides) else ()
+        expanded = tuple(dim for dim in dims if plan.holds(f"{{}}[{dim}] == 0", strides))
         shape = [2 - plan.holds(f"{{}}[{dim}] == 1", x.shape) for dim in range(x.ndim - 1)]
-        order = turns.order_of(plan.peek(x.value))
+        order = tuple(dim for dim in turns.order_of(plan.peek(x.value)) if dim not in expanded)
         for outer, inner in itertools.pairwise(order):
             plan.holds(f"{{0}}[{outer}] {'>=' if outer < inner else '>'} {{0}}[{inner}]", strides)
-        layout = Layout(dtype, (*shape, width), order, has_kernel and width <= WIDEST)
+        has_kernel = has_kernel and width <= WIDEST and not expanded
+        layout = Layout(dtype, (*shape, width), order, has_kernel, expanded)
     if x.device != first.device:
         raise _Unusual("its tensors are on several devices")
     return layout, x.shape

@@ -7,9 +7,9 @@ import functools
 import inspect
 import re
 from types import FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from normfuse.accelerate.probe import code, stock
 from normfuse.accelerate.rewrite import flow
@@ -31,26 +31,31 @@ class Hint(NamedTuple):
 def of(node: ast.Call, body: Body) -> Hint | None:
     """None if it needs no site, or has one as `child(x)`."""
     callee, count = node.func, len(node.args) + len(node.keywords)
-    if not count or not (flow.is_pure(callee) or delegates.is_method(callee, body)):
+    is_method = delegates.is_method(callee, body)
+    if not count or not (is_method or flow.is_pure(callee)):
         return None
     is_named = bool(_NAME.search(ast.unparse(callee)))
-    if delegates.is_method(callee, body):
+    if is_method:
         hint = Hint(is_named, _is_for_both(node, body))
         function = inspect.getattr_static(body.owner, getattr(callee, "attr", ""), None)
         is_likely = (hint.is_for_both or is_named) and judged(hint, function, body.owner)[0]
         return hint._replace(owner=body.owner) if is_likely else None
+    defined = (getattr(each, "name", None) for each in ast.walk(body.tree))
+    if (root := flow.root(callee)) in body.locals and root != body.self and is_named:
+        hint = Hint(True, _is_for_both(node, body))  # the module is given its rotary embedding
+        is_a_tensors = hasattr(Tensor, getattr(callee, "attr", ""))
+        return hint if hint.is_for_both and not is_a_tensors and root not in defined else None
     if count == 1 or expressions.is_known(callee) or delegates.match_handover(node, body):
         return None
     if expressions.may_be_child(callee, body):
         hint = Hint(is_named, _is_for_both(node, body))
-        defined = {getattr(each, "name", None) for each in ast.walk(body.tree)}
         names = _assigned(node, body)  # those of a maker of tables are new, and mostly one
         is_replaced = not names.isdisjoint(flow.reads(node))
         is_likely = hint.is_for_both or (is_named and (len(names) > 1 or is_replaced))
-        return hint if is_likely and flow.root(callee) not in defined else None
+        return hint if is_likely and root not in defined else None
     function = _global(callee, body)
     function = type(function).forward if isinstance(function, nn.Module) else function
-    if type(function) is not FunctionType or stock.is_torchs(function):
+    if not _is_own(function):
         return None
     hint = Hint(is_named, _is_for_both(node, body))
     return hint if judged(hint, function, None)[0] else None
@@ -79,24 +84,30 @@ def _assigned(node: ast.Call, body: Body) -> set[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def judged(hint: Hint, function: object, owner: type | None) -> tuple[bool, bool]:
+def judged(hint: Hint, function: Any, owner: type | None) -> tuple[bool, bool]:
     """Whether to probe the function, and whether to report it if it does not fuse."""
-    if type(function) is not FunctionType or stock.is_torchs(function):
+    if not _is_own(function):
         return False, False
     reached = _reached(function, owner)
     names = set[str]().union(*map(code.names, reached))
     joins = not _JOINS.isdisjoint(names)
     turns = joins and ("view_as_complex" in names or any(map(code.adds_a_product, reached)))
     is_named = hint.is_named or bool(_NAME.search(function.__qualname__))
-    is_reported = is_named and (turns or hint.is_for_both)
+    has_tables = any({"cos", "sin"} <= {*each.__code__.co_varnames} for each in reached)
+    is_reported = (is_named and hint.is_for_both) or (turns and (is_named or has_tables))
     return joins or is_reported, is_reported
 
 
-def _reached(function: FunctionType, owner: type | None, depth: int = 3) -> set[FunctionType]:
+def _is_own(function: Any) -> bool:
+    """Whether it is a function, and not torch's but for its decorators."""
+    return type(function) is FunctionType and not stock.is_torchs(inspect.unwrap(function))
+
+
+def _reached(function: Any, owner: type | None, depth: int = 3) -> set[FunctionType]:
     values = [value for _, value in code.named(function)]
     values += [inspect.getattr_static(owner, name, None) for name in code.names(function) if owner]
     inner = (
         getattr(each, "__func__", None) if type(each) is staticmethod else each for each in values
     )
-    own = [each for each in inner if type(each) is FunctionType and not stock.is_torchs(each)]
+    own = [each for each in inner if _is_own(each)]
     return {function}.union(*(_reached(each, owner, depth - 1) for each in own if depth))
