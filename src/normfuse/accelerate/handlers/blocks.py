@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from normfuse.accelerate import foreign, marks
+from normfuse.accelerate.handlers import norms
 from normfuse.accelerate.marks import MARK, Finding
 from normfuse.accelerate.plan.planning import Assumed, Plan, Setting
 from normfuse.accelerate.plan.sites import Site
@@ -111,7 +112,8 @@ def _counts(finding: Finding, module: nn.Module, roles: Sequence[str]) -> bool:
     """A sum with no norm is no loss, and nor is an activation outside an MLP."""
     if finding.reason == sums.NO_NORM:
         is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
-        return "norm" in roles and len(roles) > 1 and not is_stack
+        has_norm = "norm" in roles or any(map(norms.is_named, module.children()))  # of channels
+        return has_norm and len(roles) > 1 and not is_stack
     if finding.kind == "mlp" and not finding.fusable:
         return roles.count("linear") > 1
     # A gated norm's code looks like a gated MLP's.

@@ -118,6 +118,12 @@ def _forward(rule: Rule, original: Any) -> Callable[..., Any]:
 # ---- Which modules belong to each
 
 
+def is_named(module: nn.Module) -> bool:
+    """Whether its class claims to be a norm, which decides only what is reported."""
+    is_subclass = isinstance(module, (nn.LayerNorm, nn.RMSNorm))
+    return is_subclass or bool(re.search("(Layer|RMS|Rms)Norm", type(module).__name__))
+
+
 def is_declined(findings: list[Finding]) -> bool:
     """Whether they say that the module looks like a norm, and that no kernel is all of it."""
     first = findings[0]
@@ -143,9 +149,7 @@ def _examine_torch(module: nn.Module, place: Place) -> list[Finding]:
 def _examine_other(module: nn.Module, place: Place) -> list[Finding]:
     name, forward = type(module).__name__, marks.forward_of(module)
     has_tensors = any(True for _ in (*module.parameters(False), *module.buffers(False)))
-    named = bool(re.search("(Layer|RMS|Rms)Norm", name)) or isinstance(
-        module, (nn.LayerNorm, nn.RMSNorm)
-    )
+    named = is_named(module)
     if not is_leaf(module):
         if not stock.is_torchs(forward) and norms.takes(forward, 1):
             for call in norms.likely_calls(module):
