@@ -86,11 +86,15 @@ def examine(module: nn.Module, place: Place) -> list[Finding]:
 
 
 def _of_a_leaf(module: nn.Module, place: Place) -> list[Finding]:
-    """Its calls of torch's norms."""
+    """Its calls of torch's norms; and of a rotary helper, if its state keeps a parent from that."""
     forward = inspect.unwrap(marks.forward_of(module))
     names = code.names(forward) if inspect.isfunction(forward) else set()
-    if stock.is_torchs(forward) or names.isdisjoint(norm_calls.NAMES):
+    if stock.is_torchs(forward) or not names:
         return []
+    if names.isdisjoint(norm_calls.NAMES):
+        keeps_state = code.keeps_state(forward, type(module))
+        found = marks.summary(rehearsed(module, place).findings) if keeps_state else []
+        return [each for each in found if each.fusable and each.kind == "rotary"]
     found = marks.summary(rehearsed(module, place).findings)
     return [each for each in found if each.fusable and each.kind not in ("mlp", "adapter")]
 
