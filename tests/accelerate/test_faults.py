@@ -453,8 +453,8 @@ def test_it_tells_what_ran_last(x):
 
 
 def test_it_names_strides_that_no_kernel_takes():
-    mlp = accelerate(nn.Sequential(nn.Conv2d(4, 64, 1), nn.GELU(), nn.Conv2d(64, 4, 1)))
-    mlp(torch.randn(4, 4, 32, 32).contiguous(memory_format=torch.channels_last))
+    mlp = accelerate(nn.Sequential(nn.GELU(), nn.Linear(64, 4)))
+    mlp(torch.randn(64, 64, 64, requires_grad=True).transpose(0, 1))
     assert rows(mlp) == {("", "mlp"): "its activation's input is not contiguous"}
 
 
