@@ -143,7 +143,7 @@ def mlp(shape, gelu=nn.GELU, p=0.0):
 def test_mlps(shape, gelu, size, native):
     stock, fused = pair(mlp(shape, gelu), native.device)
     assert_alike(stock, fused, native.randn(*size, grad=True), tolerance=3e-5)
-    assert native.calls["activation"] == (0 if gelu is QuickGelu else 3)
+    assert native.calls["activation"] == 3
 
 
 @pytest.mark.parametrize("shape", MLPS)

@@ -96,6 +96,7 @@ MODELS = {
     "phi3": (functools.partial(text, "phi3"), "add_norm packed_glu rotary"),
     "glm4": (functools.partial(text, "glm4"), "packed_glu rotary"),
     "mixtral": (functools.partial(text, "mixtral"), "packed_glu"),
+    "gpt-oss": (functools.partial(text, "gpt_oss"), "clamped_glu"),
     "modernbert": (functools.partial(text, "modernbert"), "add_norm packed_glu rotary"),
     "bert": (functools.partial(text, "bert"), "add_norm activation"),
     "eager bert": (
@@ -103,16 +104,17 @@ MODELS = {
         "add_norm activation",
     ),
     "gpt2": (functools.partial(text, "gpt2"), "add_norm activation"),
+    "clip": (functools.partial(text, "clip_text_model"), "add_norm activation"),
     "mamba2": (functools.partial(text, "mamba2", **MAMBA), "gated_norm"),
     "dinov2": (functools.partial(vision, "dinov2", num_hidden_layers=1), "scaled_add_norm"),
     "convnext": (
         functools.partial(vision, "convnext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2),
-        "plain_norm activation",
+        "plain_norm activation scaled_add",
     ),
     "unet": (channels_last_unet, "group_norm"),
     "dit": (
         functools.partial(diffusion_models.tiny, "DiTTransformer2DModel"),
-        "sample_adaptive_norm add_adaptive_norm activation",
+        "sample_adaptive_norm add_adaptive_norm activation scaled_add",
     ),
     "flux": (
         functools.partial(diffusion_models.tiny, "FluxTransformer2DModel"),

@@ -39,7 +39,8 @@ def assert_accurate(case, target):
         if case.function == "linear_cross_entropy":  # which launches for each piece
             assert list(target.calls) == ["cross_entropy"] * all(case.shape)
             return
-        if kernel := re.search("glu|rotary|group_norm|activation|cross_entropy", case.function):
+        own = "clamped_glu|glu|scaled_add|rotary|group_norm|activation|cross_entropy"
+        if kernel := re.search(own, case.function):
             assert target.calls == {kernel[0]: 1 + bool(wanted)}
             return
         assert target.calls["forward"] == 1

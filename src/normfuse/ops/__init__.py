@@ -3,7 +3,9 @@
 from normfuse.ops.activation import Activation
 from normfuse.ops.adaptive import AdaptiveNorm, SampleAdaptiveNorm
 from normfuse.ops.add import AddNorm
+from normfuse.ops.branch_add import ScaledAdd
 from normfuse.ops.channel import ChannelNorm
+from normfuse.ops.clamped_glu import ClampedGlu
 from normfuse.ops.declaration import Operation
 from normfuse.ops.gated import GatedNorm
 from normfuse.ops.glu import Glu, PackedGlu
@@ -27,6 +29,8 @@ OPERATIONS: tuple[type[Operation], ...] = (
     Activation,
     Glu,
     PackedGlu,
+    ClampedGlu,
+    ScaledAdd,
     Rotary,
     RotaryNorm,
     CrossEntropy,

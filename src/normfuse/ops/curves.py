@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
-ACTIVATIONS = ("identity", "relu", *_GELUS)
+ACTIVATIONS = ("identity", "relu", *_GELUS, "silu", "quick_gelu")
+_QUICK = 1.702  # QuickGELU is z * sigmoid(1.702 z)
 
 
 def value(function: str, z: Tensor) -> Tensor:
@@ -15,6 +16,8 @@ def value(function: str, z: Tensor) -> Tensor:
         return F.gelu(z, approximate=_GELUS[function])
     if function in ("identity", "one_plus"):
         return z if function == "identity" else 1 + z
+    if function == "quick_gelu":
+        return z * torch.sigmoid(_QUICK * z)
     return F.relu(z) if function == "relu" else F.silu(z) if function == "silu" else z.sigmoid()
 
 
@@ -26,5 +29,6 @@ def slope(function: str, z: Tensor) -> Tensor | float:
         return 1.0
     if function == "relu":
         return ~(z <= 0)  # as in torch, a NaN lets its gradient through
+    z = _QUICK * z if function == "quick_gelu" else z
     share, rest = torch.sigmoid(z), torch.sigmoid(-z)
     return share * rest if function == "sigmoid" else share * (1 + z * rest)

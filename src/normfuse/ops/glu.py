@@ -55,12 +55,38 @@ class Glu(Operation):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackedGlu(Operation):
-    """Of the two halves of one tensor, whose gradient is written in one piece."""
+class Packed(Operation):
+    """A gate whose two factors lie in one tensor, whose gradient is written in one piece."""
 
-    NAME, KERNEL = "packed_glu", "glu"
     OPERANDS = (Operand("input"),)
     KEY = "input.shape[-1]"
+
+    @classmethod
+    def validate(cls, function: str, given: Named, options: Any, out: Any) -> "Packed":
+        dtypes, input = checks.dtypes_of(cls, function, given), given["input"]
+        columns = checks.last_dimension(function, tuple(input.shape))
+        if columns[0] % 2:
+            raise ValueError(f"{function}: input has {columns[0]} columns, expected two halves")
+        return cls(dtypes=dtypes, columns=columns, out_dtype=input.dtype, **options._asdict())
+
+    @property
+    def saves(self) -> tuple[str, ...]:
+        return ("input",)
+
+    def describe(self, name: str) -> tuple[str, torch.dtype | None]:
+        """y is allocated from the input's shape, and dinput from dy's."""
+        per = {"y": "half", "dinput": "double"}.get(name)
+        return (per, self.out_dtype) if per else super().describe(name)
+
+    def shape_of(self, per: str, shape: Shape) -> Shape:
+        return (*shape[:-1], self.width // 2 if per == "half" else self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedGlu(Packed):
+    """`Glu` of the two halves."""
+
+    NAME, KERNEL = "packed_glu", "glu"
 
     class Options(NamedTuple):
         function: str
@@ -68,14 +94,6 @@ class PackedGlu(Operation):
 
     function: str
     gate_first: bool
-
-    @classmethod
-    def validate(cls, function: str, given: Named, options: Any, out: Any) -> "PackedGlu":
-        dtypes, input = checks.dtypes_of(cls, function, given), given["input"]
-        columns = checks.last_dimension(function, tuple(input.shape))
-        if columns[0] % 2:
-            raise ValueError(f"{function}: input has {columns[0]} columns, expected two halves")
-        return cls(dtypes=dtypes, columns=columns, out_dtype=input.dtype, **options._asdict())
 
     @property
     def halved(self) -> Glu:
@@ -95,18 +113,6 @@ class PackedGlu(Operation):
     def backward(self, given: Named) -> dict[str, Tensor]:
         found = self.halved.backward(self._unpacked(given))
         return {"input": torch.cat([found[name] for name in self.halves], -1)}
-
-    @property
-    def saves(self) -> tuple[str, ...]:
-        return ("input",)
-
-    def describe(self, name: str) -> tuple[str, torch.dtype | None]:
-        """y is allocated from the input's shape, and dinput from dy's."""
-        per = {"y": "half", "dinput": "double"}.get(name)
-        return (per, self.out_dtype) if per else super().describe(name)
-
-    def shape_of(self, per: str, shape: Shape) -> Shape:
-        return (*shape[:-1], self.width // 2 if per == "half" else self.width)
 
     def bind(self, binder: Binder, direction: str, names: Sequence[str | None]) -> Launcher:
         parts = {"input": self.halves, "dinput": tuple("d" + name for name in self.halves)}

@@ -57,7 +57,8 @@ def _assumed(place: Place, hooks: bool = False) -> Assumed:
 
 
 def examine(module: nn.Module, place: Place) -> list[Finding]:
-    if is_leaf(module):
+    # Experts have no children, and hold their matrices themselves.
+    if is_leaf(module) and (_matrices(module) < 2 or stock.is_torchs(marks.forward_of(module))):
         return _of_a_leaf(module, place)
     plan, bare = Plan({}, Setting(), _assumed(place)), rehearsed(module, place)
     kinds = (
@@ -121,12 +122,12 @@ def _counts(finding: Finding, module: nn.Module, roles: Sequence[str]) -> bool:
     if finding.kind == "mlp" and not finding.fusable:
         return roles.count("linear") > 1
     # A gated norm's code looks like a gated MLP's.
-    matrices = (
-        len(foreign.whole_shape(each)) > 1
-        for each in module.parameters()
-        if not nn.parameter.is_lazy(each)
-    )
-    return finding.kind != "mlp" or "linear" in roles or any(matrices)
+    return finding.kind != "mlp" or "linear" in roles or _matrices(module) > 0
+
+
+def _matrices(module: nn.Module) -> int:
+    weights = (each for each in module.parameters() if not nn.parameter.is_lazy(each))
+    return sum(len(foreign.whole_shape(each)) > 1 for each in weights)
 
 
 HANDLER = Handler(examine, choose)

@@ -1,29 +1,28 @@
 """What a child or a function does, for a site that would do that work in its place."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from normfuse.accelerate import foreign
+from normfuse.accelerate import foreign, marks
 from normfuse.accelerate.plan import overwritten, sites
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Plan
-from normfuse.accelerate.probe import running, stock
-from normfuse.accelerate.probe.audit import ARITHMETIC, CASTS, Audit
+from normfuse.accelerate.probe import code, stock
 from normfuse.accelerate.probe.memo import Memo
-from normfuse.accelerate.probe.running import Declined
-from normfuse.accelerate.probe.sandbox import Sandbox
-from normfuse.accelerate.recognize import children, norms
+from normfuse.accelerate.recognize import activations, children, gates, norms
 from normfuse.accelerate.recognize.children import Child
 from normfuse.runtime import recompute
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}  # by torch's `approximate`
 GATES = (*GELUS.values(), "silu", "sigmoid")  # the functions of `glu`
+SMOOTH = (*GELUS.values(), "silu", "quick_gelu")  # the activations whose backward needs their input
 FUNCTION_NAMES = ("gelu", "relu", "dropout", "silu", "sigmoid", "linear")
 FUNCTIONS = {name: stock.function(name) for name in FUNCTION_NAMES}
 _SIGMOID = stock.builtin(torch.sigmoid)
@@ -32,6 +31,7 @@ _FORWARDS = {
     stock.forward(kind): kind.__name__.lower()
     for kind in (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
 }
+_CONVOLUTIONS = {stock.forward(kind) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 # By role: the settings, as the function names them and as the module does, with their defaults.
 _SETTINGS: dict[str, dict[str, object]] = {
     "dropout": {"p": 0.5, "training": True, "inplace": False},
@@ -39,16 +39,14 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "relu": {"inplace": False},
     "silu": {"inplace": False},
 }
-_ALLOWED = (ARITHMETIC | {"gelu", "erf", "tanh", "sigmoid", "silu"}) - CASTS
+_leaves = Memo[activations.Leaf]()
 
 
-class _Leaf(NamedTuple):
-    role: str
-    operators: int = 1
-    scale: str = ""  # the attribute that holds a layer scale
+class Code(NamedTuple):
+    """What a call runs: a plain function, or a module's forward or method."""
 
-
-_leaves = Memo[_Leaf]()
+    function: FunctionType
+    holder: Child | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,8 @@ class Callee:
     value: Value
     arguments: tuple[Value, ...] = ()
     keywords: tuple[str, ...] = ()  # of the last of them
-    # "linear", "dropout", "identity", "relu", one of GATES, "norm", "scale" or "other"
+    # "linear", "dropout", "identity", "relu", one of GATES or SMOOTH, "norm", "scale",
+    # "convolution" (of one position), "gate" (if a probe confirms it) or "other"
     role: str = "other"
     is_plain: bool = False  # whether it does only what its role says, and so need not be called
     child: Child | None = None
@@ -66,6 +65,7 @@ class Callee:
     in_place: bool = False
     operators: int = 1  # of torch's, that it runs
     scale: Value | None = None
+    code: Code | None = None  # of a gate
 
     def plays(self, *roles: str) -> bool:
         return self.is_plain and self.role in roles
@@ -102,11 +102,15 @@ def callee(plan: Plan, value: Value, arguments: Sequence[Value], keywords: Seque
     if isinstance(live := plan.peek(value), nn.Module):  # parametrized, or TorchScript's
         is_linear = plan.holds(foreign.IS_LINEAR, plan.let("{}.__dict__", value))
         return replace(found, role="linear") if is_linear else found
+    if type(live) is MethodType and not arguments:
+        return _of_method(plan, found)
     if not isinstance(live, (FunctionType, BuiltinFunctionType)):
         return found
     if (role := _FUNCTION_ROLES.get(id(live))) is None:
         plan.holds("id({}) in {}", value, _FUNCTION_ROLES)
-        return found
+        if arguments or not plan.holds("{}({})", _is_worth_probing, value):
+            return found
+        return _probed(plan, found, Code(plan.fixed("{}", value), None), True)
     plan.fixed("{}", value)
     if role == "linear":
         return replace(found, role=role, is_plain=True)
@@ -126,23 +130,80 @@ def _of_module(plan: Plan, found: Callee, child: Child) -> Callee:
         return _with_settings(plan, found, role, given, child.is_plain)
     if plan.holds(foreign.IS_LINEAR, child.state):
         return replace(found, role="linear")
+    if child.forward in _CONVOLUTIONS:
+        sizes = children.setting(plan, children.attribute(plan, child, "kernel_size"))
+        return (
+            replace(found, role="convolution")
+            if type(sizes) is tuple and {*sizes} == {1}
+            else found
+        )
     if not children.is_leaf(plan, child):
-        return found
+        return _as_gate(plan, found, Code(child.forward, child), child.is_plain)
     if norms.is_likely(plan, child):
         return replace(found, role="norm", is_plain=child.is_plain)
     if stock.is_torchs(child.forward):
         return found
-    on_gpu = (
-        plan.holds("{}('cuda')", torch.is_autocast_enabled)
-        if plan.mode and plan.mode.autocast
-        else False
-    )
-    verdict = _leaves.get(plan.peek(child.value), child.forward, on_gpu, _probe)
-    attributes, leaf = children.guarded(plan, child, verdict), verdict.found
-    if isinstance(leaf, str):
+    return _probed(plan, found, Code(child.forward, child), child.is_plain)
+
+
+def _of_method(plan: Plan, found: Callee) -> Callee:
+    """Only the calling module's own, whose hooks have no part in the call."""
+    own = "{0}.__self__ is {1} and {2}({0}.__func__)"
+    if not plan.holds(own, found.value, plan.module, _is_worth_probing, assumed=False):
         return found
-    found = replace(found, role=leaf.role, operators=leaf.operators, is_plain=child.is_plain)
+    holder = children.child(plan, plan.module, marks.true_class(plan.peek(plan.module)))
+    if holder is None:
+        return found
+    return _probed(plan, found, Code(plan.fixed("{}.__func__", found.value), holder), True)
+
+
+def may_activate(function: object) -> bool:
+    """By the names in its code."""
+    names = code.names(function) if type(function) is FunctionType else set()
+    return not names.isdisjoint(activations.CURVES | gates.CLAMPS)
+
+
+def _is_worth_probing(function: Any) -> bool:
+    """A function that is made inside another may be a new one at each call."""
+    is_lasting = type(function) is FunctionType and "<locals>" not in function.__qualname__
+    return is_lasting and _activates(function)
+
+
+@functools.lru_cache(1024)
+def _activates(function: FunctionType) -> bool:
+    if stock.is_torchs(function) or code.holds_state(function):
+        return False
+    return any(map(may_activate, code.reached(function)))
+
+
+def autocast_on_gpu(plan: Plan) -> bool:
+    is_on = plan.mode is not None and plan.mode.autocast
+    return is_on and plan.holds("{}('cuda')", torch.is_autocast_enabled)
+
+
+def _probed(plan: Plan, found: Callee, runs: Code, is_plain: bool) -> Callee:
+    module = plan.peek(runs.holder.value if runs.holder else plan.module)
+    call = runs.holder is not None, autocast_on_gpu(plan)
+    verdict = _leaves.get(module, runs.function, call, activations.probe)
+    attributes, leaf = children.guarded(plan, runs.holder, verdict), verdict.found
+    if isinstance(leaf, str):
+        return _as_gate(plan, found, runs, is_plain)
+    found = replace(found, role=leaf.role, operators=leaf.operators, is_plain=is_plain)
     return replace(found, scale=attributes.get(leaf.scale))
+
+
+def _as_gate(plan: Plan, found: Callee, runs: Code, is_plain: bool) -> Callee:
+    """A module with weights is rewritten instead. Either way is right, so no guard asks that."""
+    if not gates.may_be_one(runs.function):
+        return found
+    if found.child:
+        module = plan.peek(found.value)
+        named = (activations.NAME.search(type(each).__name__) for each in module.children())
+        if next(module.parameters(), None) is not None or not (
+            _activates(runs.function) or any(named)
+        ):
+            return found
+    return replace(found, role="gate", is_plain=is_plain, code=runs)
 
 
 def _with_settings(
@@ -161,38 +222,3 @@ def _with_settings(
         return replace(found, role="identity", is_plain=is_plain)
     is_plain = is_plain and role != "other"
     return replace(found, role=role, is_plain=is_plain, dropout_p=p, in_place=bool(flags[1]))
-
-
-def _probe(sandbox: Sandbox, autocast_on_gpu: bool) -> _Leaf:
-    """An activation, or the product with one tensor."""
-    scale, names = running.noise(50, seed=1), list[str]()
-
-    def substitute(path: str, value: object) -> Tensor:
-        if not isinstance(value, Tensor):
-            raise Declined(f"it reads {path}")
-        names.append(path)
-        return scale
-
-    audit = Audit(_ALLOWED)  # with no cast, so its result has its input's dtype, whatever that is
-    forward = sandbox.method(audit, substitute)
-    sizes = torch.tensor([[0.1], [2.0], [20.0]], dtype=torch.float32, device="cpu")
-    x = (running.noise(2, 3, 50) * sizes).requires_grad_()
-    with running.unchanged(x, scale), audit:
-        y = forward(x)
-    if names:
-        alone = len(names) == audit.operators == 1 and audit.names == {"mul"}
-        if not alone or not torch.equal(y, x * scale):
-            raise Declined("it is no layer scale")
-        return _Leaf("scale", scale=names[0])
-    if y is x and not audit.names:
-        return _Leaf("identity")  # as stochastic depth is, at a rate of zero or in eval
-    if autocast_on_gpu and not audit.names <= {"gelu", "silu", "sigmoid"}:
-        raise Declined("autocast may run a part of it in float32")
-    ones, aten = torch.ones_like(x), torch.ops.aten
-    theirs = (y, *running.gradients(y, [x], ones))
-    curves = {name: aten.gelu(x, approximate=approximate) for approximate, name in GELUS.items()}
-    for name, exact in (curves | {"silu": aten.silu(x), "sigmoid": aten.sigmoid(x)}).items():
-        ours = (exact, *running.gradients(exact, [x], ones))
-        if all(torch.allclose(a, b, 1e-6, 5e-6) for a, b in zip(theirs, ours, strict=True)):
-            return _Leaf(name, audit.operators)
-    raise Declined("it is no known activation")

@@ -16,13 +16,15 @@ from normfuse.accelerate import exposure, marks
 from normfuse.accelerate.plan.costs import Work
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Plan
-from normfuse.accelerate.recognize import children
-from normfuse.accelerate.recognize.callees import FUNCTIONS, GATES, GELUS, Callee
+from normfuse.accelerate.recognize import callees, children
+from normfuse.accelerate.recognize.callees import FUNCTIONS, GATES, SMOOTH, Callee
+from normfuse.accelerate.rules import channels_last
 from normfuse.ops.activation import Activation
 from normfuse.runtime import recompute
 from normfuse.runtime.watchers import PLAIN
 
 ADAPTER = "adapter"
+_LAYERS = ("linear", "convolution")
 DROPOUT = Work(2, 3.0)  # torch's CPU draws its mask on one thread
 
 
@@ -40,7 +42,7 @@ class Linear(NamedTuple):
 class Branch(Pending):
     """`dropout(function(linear(input)))`, where any of the three may be absent."""
 
-    TAKERS = frozenset(["call", "sum", "product"])
+    TAKERS = frozenset(["call", "method", "sum", "product"])
 
     input: Dense
     linear: Linear | None = None
@@ -93,23 +95,27 @@ class Branch(Pending):
     def _pays(self, plan: Plan) -> bool:
         """Where there is a dropout, the answer may not depend on the grad mode."""
         function, p, on_gpu = self.function, self.dropout_p, plan.on_gpu(self.facts)
-        is_gelu, kind = function in GELUS.values(), self._reported
+        is_smooth, kind = function in SMOOTH, self._reported
         if not (self.written and plan.wants(self.kind)) or function == "sigmoid":
             return False
-        if function == "silu" or (function == "relu" and not p):
-            name = {"silu": "SiLU", "relu": "ReLU"}[function]
-            plan.left(kind, f"it has {name}, with no gate that a kernel takes", for_good=True)
-        elif on_gpu and not is_gelu and not (self.kind == ADAPTER and plan.is_large(self.facts)):
+        if function == "silu" and plan.assumed and not (self.linear or _is_an_mlp(plan)):
+            return False
+        if function == "relu" and not p:
+            plan.left(kind, "it has ReLU, with no gate that a kernel takes", for_good=True)
+        elif on_gpu and not is_smooth and not (self.kind == ADAPTER and plan.is_large(self.facts)):
             plan.left(kind, "on a GPU, ReLU and dropout are left to torch")
-        elif not self.is_contiguous(plan):  # as the kernel's result would be
+        elif not (self.is_contiguous(plan) or self._is_channels_last(plan)):
             plan.left(kind, "its activation's input is not contiguous")
         else:
             # torch's own GELU runs at memory speed. What is left to win is memory.
             operators = self.written[0].operators if function != "identity" else 0
-            saves = is_gelu and (p > 0 or self.trains(plan))
+            saves = is_smooth and (p > 0 or self.trains(plan))
             work = Work(operators, 0.3 * max(operators - 1, 0.03), saves)
             return plan.pays(kind, self.facts, work.plus(DROPOUT) if p else work, drops=p > 0)
         return False
+
+    def _is_channels_last(self, plan: Plan) -> bool:
+        return self.function in SMOOTH and not self.linear and channels_last.holds(plan, self.input)
 
     @property
     def _reported(self) -> str | None:
@@ -118,6 +124,12 @@ class Branch(Pending):
 
     def _fused(self, plan: Plan) -> Value:
         function, p = self.function, self.dropout_p
+        if self._is_channels_last(plan):
+            rows = channels_last.as_rows(plan, replace(self.input, value=plan.saved(self.input)))
+            kernel = plan.kernel(Activation, (function, p), rows)
+            plan.fused(self.kind)
+            y = plan.remade(kernel, self.facts, rows.value, None, drops=p > 0)
+            return channels_last.restored(plan, y)
         x, bias = self.without_bias(plan)
         if (function != "identity" or self.kind == ADAPTER) and not self.linear:
             x = plan.saved(self.input)
@@ -128,6 +140,12 @@ class Branch(Pending):
             plan.fused(self.kind)
             return plan.remade(kernel, self.facts, x, bias, drops=p > 0)
         return plan.run(kernel, x, bias)
+
+
+def _is_an_mlp(plan: Plan) -> bool:
+    """In a rehearsal. Other SiLUs mostly lie before a layer that takes no recipe."""
+    found = (plan.let("{}", child) for child in plan.peek(plan.module).children())
+    return sum(callees.callee(plan, each, (), ()).role in _LAYERS for each in found) > 1
 
 
 def fresh(like: Facts, value: Value) -> Dense:
@@ -147,7 +165,7 @@ def as_branch(plan: Plan, x: Operand) -> Branch | None:
 def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     if callee.plays("identity"):
         return plan.real(x) if isinstance(x, Pending) and x.holder else x
-    if callee.role == "linear":
+    if callee.role in _LAYERS:
         return _linear(plan, callee, plan.real(x))
     if callee.plays("dropout") and not (plan.assumed or callee.in_place) and plan.wants(ADAPTER):
         # The adapter's first product saves a recipe in place of the dropped copy.

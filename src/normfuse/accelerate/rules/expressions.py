@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Operand, Plan
-from normfuse.accelerate.recognize import callees, norm_calls
+from normfuse.accelerate.recognize import activations, callees, norm_calls
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import Body
@@ -39,6 +39,7 @@ def _binary(
 
 
 _product = functools.partial(_binary, ON_PRODUCT, "({} * {})")
+_mul = functools.partial(_binary, ON_PRODUCT, "{}.mul({})")
 _sum = functools.partial(_binary, ON_SUM, "({} + {})")
 
 
@@ -50,9 +51,12 @@ def may_be_child(function: ast.expr, body: Body) -> bool:
 
 
 def is_known(function: ast.expr) -> bool:
-    """Whether it has the name of one of torch's functions that a kernel computes."""
+    """Whether it has the name of a function that a kernel may compute."""
     name = getattr(function, "attr", getattr(function, "id", None))
-    return name in (*callees.FUNCTION_NAMES, *norm_calls.NAMES) and flow.is_pure(function)
+    is_named = name in (*callees.FUNCTION_NAMES, *norm_calls.NAMES) or activations.NAME.search(
+        name or ""
+    )
+    return bool(is_named) and flow.is_pure(function)
 
 
 def written_out(node: ast.Call) -> tuple[list[ast.expr], list[str]] | None:
@@ -69,6 +73,9 @@ def match(node: ast.expr, body: Body) -> Match | None:
             return Match(
                 "product", _product, [left, right], [left, right], shares=TO_A_LOSS, needs="any"
             )
+        case ast.Call(ast.Attribute(x, "mul"), [y], []) if flow.root(x) != body.self:
+            if written_out(node) and flow.may_be_tensors(y):
+                return Match("product", _mul, [x, y], [x, y], needs="any")
         case ast.BinOp(left, ast.Add(), right) if flow.may_be_tensors(left, right):
             return Match("sum", _sum, [left, right], [left, right], shares=EVERY, needs="any")
         case ast.Call(function, [first, *_]) if written := written_out(node):

@@ -33,7 +33,7 @@ def _may_save_its_input(plan: Plan, module: nn.Module) -> bool:
         isinstance(module, (nn.MultiheadAttention, nn.GroupNorm)) or "Norm" in type(module).__name__
     )
     is_own = own and "Batch" not in type(module).__name__
-    return is_own or role in ("norm", "dropout", *callees.GATES)
+    return is_own or role in ("norm", "dropout", "gate", *callees.GATES, *callees.SMOOTH)
 
 
 def match(node: ast.expr, body: Body) -> Match | None:

@@ -16,6 +16,7 @@ from normfuse.accelerate.plan.planning import Dense, Facts, Operand, Pending, Pl
 from normfuse.accelerate.recognize import norm_calls
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.recognize.norms import Norm
+from normfuse.accelerate.rules import scaled_sum
 from normfuse.accelerate.rules.branch import DROPOUT, Branch, as_branch
 from normfuse.runtime import strides
 
@@ -28,7 +29,7 @@ _OPERATOR = Work(1, 0.1)
 class Scaled(Pending):
     """`scale * branch`, where the scale broadcasts."""
 
-    TAKERS = frozenset(["sum", "call"])  # which may be an identity, as stochastic depth often is
+    TAKERS = frozenset(["sum", "permute", "call"])  # which may be stochastic depth, at no rate
 
     branch: Branch
     scale: Dense
@@ -49,6 +50,9 @@ class Sum(Pending):
     branch_first: bool  # the order of the operands decides the result's strides
 
     def compute(self, plan: Plan) -> Value:
+        if self.scaled:
+            if y := scaled_sum.added(plan, self.branch, self.scaled.scale, self.residual):
+                return y
         plan.left(KIND, NO_NORM, for_good=True)
         template = "({0} + {1})" if self.branch_first else "({1} + {0})"
         return plan.expression(

@@ -40,6 +40,8 @@ OPERANDS = {
     # In internal.py.
     "activation": ("input", "bias"),
     "packed_glu": ("input",),
+    "clamped_glu": ("input",),
+    "scaled_add": ("input", "residual", "bias", "scale"),
     "probed_gated_rms_norm": ("input", "gate", "weight"),
     "probed_channel_layer_norm": ("input", "weight", "bias"),
 }
@@ -154,7 +156,7 @@ class Case:
             shape = shape[:-1] if self.options.get("reduction") == "none" else ()
         if "residual" in arguments:
             shape = tuple(torch.broadcast_shapes(shape, residual_shape))
-        if self.function == "packed_glu":
+        if self.function in ("packed_glu", "clamped_glu"):
             shape = (*shape[:-1], shape[-1] // 2)
         grads: list[Tensor | None] = [None, None]
         for index, (output, option) in enumerate((("y", "out_dtype"), ("h", "sum_dtype"))):
@@ -539,6 +541,50 @@ def _internal() -> Iterator[Case]:
         yield Case("channels", "probed_channel_layer_norm", (2, 24, 35), bf16, given | {"dim": 1})
 
 
+def _clamped() -> Iterator[Case]:
+    """In the half types, some values are the limit itself."""
+
+    def clamped(shape: Any, dtype: Any, interleaved: bool, closed: bool, **more: Any) -> Case:
+        curve = {"rate": 1.702, "offset": 1.0} if closed else {"rate": 1.0, "offset": 0.0}
+        options = {"interleaved": interleaved, "limit": 2.0, "closed": closed, **curve}
+        return Case("clamped_glu", "clamped_glu", shape, dtype, options, spread=2, **more)
+
+    shapes = ((3, 7, 100), (9, 1536), (5, 1674))
+    for interleaved in (False, True):
+        for step, dtype in enumerate(KERNEL_DTYPES):
+            yield clamped(shapes[(step + interleaved) % 3], dtype, interleaved, step != 1)
+        yield clamped((40, 22), bf16, interleaved, True)
+        yield clamped((0, 96), f32, interleaved, True)
+        yield clamped((64,), f32, interleaved, False)
+    for index, layout in enumerate(("sliced", "padded", "stepped", "transposed", "misaligned")):
+        yield clamped((3, 5, 96), bf16, index % 2 == 0, True, layout=layout)
+
+
+def _sums() -> Iterator[Case]:
+    def added(scale: Any, *others: Any, shape: Any = (3, 9, 200), **more: Any) -> Case:
+        group = more.pop("group", "scaled_add")
+        return replace(Case(group, "scaled_add", shape, *others, **more), scale_shape=scale)
+
+    column, sample, shared = (200,), (3, 1, 200), (9, 200)
+    for dtype in KERNEL_DTYPES:
+        yield added((833,), dtype, shape=(9, 833))
+        yield added((2, 1, 1152), dtype, shape=(2, 70, 1152), layout="sliced")
+        yield added(shared, dtype, without=("bias",))
+    yield added(sample, bf16, {}, {"residual": f32, "bias": f32})  # under autocast
+    yield added((1, 1, 200), bf16, {}, {"scale": f32})
+    yield added((2, 1, 1, 24), shape=(2, 3, 5, 24))
+    for name in OPERANDS["scaled_add"]:
+        others = tuple(other for other in OPERANDS["scaled_add"] if other != name)
+        yield added(sample, frozen=others if name != "residual" else ("residual",))
+    yield added(column, frozen=("scale",))
+    yield added(sample, bf16, frozen=OPERANDS["scaled_add"])
+    for shape, scale in (((96,), (96,)), ((2, 0, 96), (2, 1, 96)), ((0, 2, 96), (0, 1, 96))):
+        yield added(scale, shape=shape)
+    for index, layout in enumerate(("padded", "stepped", "transposed", "misaligned", "heads")):
+        yield added((sample, column)[index % 2], bf16, layout=layout)
+    yield added((24,), shape=(70001, 24), constant_gradient=0.1, group="rows")
+
+
 def _losses() -> Iterator[Case]:
     def loss(shape: Any, dtype: Any = f32, options: Any = None, **more: Any) -> Case:
         return Case("cross_entropy", "cross_entropy", shape, dtype, options or {}, **more)
@@ -587,5 +633,5 @@ def _losses() -> Iterator[Case]:
 
 CASES = (
     *_table(), *_variants(), *_layers(), *_groups(), *_scaled(), *_quantized(), *_internal(),
-    *_losses(),
+    *_clamped(), *_sums(), *_losses(),
 )  # fmt: skip

@@ -5,10 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from normfuse import functional
+from normfuse.ops.branch_add import ScaledAdd
 from normfuse.ops.channel import ChannelNorm
+from normfuse.ops.clamped_glu import ClampedGlu
 from normfuse.ops.gated import GatedNorm
 from normfuse.runtime import route
 from normfuse.runtime.activation import activate, gate_halves
+from normfuse.runtime.kernels import Kernel
 
 
 def activation(
@@ -19,6 +22,15 @@ def activation(
 
 def packed_glu(input: Tensor, *, function: str = "silu", gate_first: bool = True) -> Tensor:
     return gate_halves(input, function, gate_first)
+
+
+def clamped_glu(input: Tensor, **given: Any) -> Any:
+    options = ClampedGlu.Options(**given)
+    return Kernel(ClampedGlu, options, routed=True).run(input)
+
+
+def scaled_add(input: Tensor, residual: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
+    return Kernel(ScaledAdd, ScaledAdd.Options(), routed=True).run(input, residual, bias, scale)
 
 
 # A model's own norm may add one to its weight, round early or return another dtype. These two

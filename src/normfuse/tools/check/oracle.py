@@ -53,6 +53,10 @@ def excesses(
         exact: Sequence[Tensor] = [_curve(given["gate"], given) * given["up"]]
     elif function.__name__ == "activation":
         exact = [_dropped(_curve(given["input"] + given.get("bias", 0.0), given), given, seed)]
+    elif function.__name__ == "clamped_glu":
+        exact = [_clamped(given)]
+    elif function.__name__ == "scaled_add":
+        exact = [given["residual"] + given["scale"] * (given["input"] + given.get("bias", 0.0))]
     elif "target" in given:
         exact = [_cross_entropy(given, first.dtype)]
     elif "num_groups" in given:
@@ -198,7 +202,16 @@ def _curve(z: Tensor, given: Mapping[str, Any]) -> Any:
     if function == "gelu":
         return z * torch.special.erfc(-z / math.sqrt(2)) / 2
     t = math.sqrt(8 / math.pi) * (z + 0.044715 * z**3) if function == "gelu_tanh" else z
+    t = 1.702 * z if function == "quick_gelu" else t
     return (1.0 if function == "sigmoid" else z) * t.sigmoid()
+
+
+def _clamped(given: Mapping[str, Any]) -> Any:
+    x, limit, inside = given["input"], given["limit"], torch.le if given["closed"] else torch.lt
+    gate, up = x.unflatten(-1, (-1, 2)).unbind(-1) if given["interleaved"] else x.chunk(2, -1)
+    gate = gate.where(inside(gate, limit), limit)
+    up = up.where(inside(up.abs(), limit), limit * up.detach().sign())
+    return gate * (given["rate"] * gate).sigmoid() * (up + given["offset"])
 
 
 def _rotated(z: Tensor, given: Mapping[str, Any]) -> Tensor:
