@@ -39,15 +39,11 @@ class _Local(threading.local):
     def __init__(self) -> None:
         # By the id of a live storage, since ZeRO-3 and FSDP pass on aliases of a module's result.
         self.recipes: dict[int, Recipe] = {}
-        self.pack: object = _OUTSIDE  # the innermost pack hook, while recipes hold, or None
+        self.hooks: object = _OUTSIDE  # recipes hold only while `top_hooks` gives these
 
 
 local = _Local()
-
-
-def in_scope() -> bool:
-    """Whether recipes hold: a scope is open, and nobody else has pushed hooks since."""
-    return ((hooks := saving.top_hooks(False)) and hooks[0]) is local.pack
+top_hooks = functools.partial(saving.top_hooks, False)  # which makes no Python call
 
 
 def made(kernel: Kernel, seed: Tensor | None, *operands: Any) -> Tensor:
@@ -59,7 +55,7 @@ def made(kernel: Kernel, seed: Tensor | None, *operands: Any) -> Tensor:
 
 def remember(result: Tensor, kernel: Kernel, seed: Tensor | None, *operands: Any) -> None:
     """Note that the kernel would give this result."""
-    if result.grad_fn is None or not (saving.hooks_are_allowed() and in_scope()):
+    if result.grad_fn is None or not saving.hooks_are_allowed() or top_hooks() != local.hooks:
         return
     recipes, kept, versions = local.recipes, [*operands, None, seed], []
     for index, operand in enumerate(operands):
@@ -87,7 +83,7 @@ def _recipe_of_all(x: Tensor) -> Recipe | None:
 
 
 # A template for guards, and what fills it: whether a module's call needs a scope of its own.
-NEEDS_A_SCOPE = "{}() and not {}()", torch.is_grad_enabled, in_scope
+NEEDS_A_SCOPE = "{}() and {}() != {}.hooks", torch.is_grad_enabled, top_hooks, local
 
 
 def scoped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -96,35 +92,35 @@ def scoped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     That is the outermost accelerated call, and the first under other hooks, such as a checkpoint's.
     It is also one whose input or result might be changed where no version counter sees it.
     """
-    savers, outer, recipes = [], local.pack, local.recipes
-    while (hooks := saving.top_hooks(False)) and type(hooks[0]) is _Saver:
+    savers, outer, recipes = [], local.hooks, local.recipes
+    while (hooks := top_hooks()) and type(hooks[0]) is _Saver:
         savers.append(hooks)
         saving.pop_hooks()
     recipes.clear()
-    local.pack = hooks and hooks[0]
+    local.hooks = hooks
     try:
         return function(*args, **kwargs)
     finally:
         recipes.clear()
-        local.pack = outer
+        local.hooks = outer
         while savers:
             saving.push_hooks(*savers.pop())
 
 
 def consume(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, ...)`, which saves the recipe for x if there is one."""
-    outer, key, pack = saving.top_hooks(False), id(x.untyped_storage()), local.pack
+    outer, key = top_hooks(), id(x.untyped_storage())
     recipe = local.recipes.get(key)
-    if recipe is None or x._version or x.dtype is not recipe.dtype or not in_scope():
+    if recipe is None or x._version or x.dtype is not recipe.dtype or outer != local.hooks:
         return function(x, *args, **kwargs)
-    local.pack = saver = _Saver()
+    local.hooks = saver, _ = _Saver(), _unpack
     saver.recipe, saver.x, saver.key, saver.outer = recipe, x, key, outer
     saving.push_hooks(saver, _unpack)
     try:
         return function(x, *args, **kwargs)
     finally:
         saving.pop_hooks()
-        local.pack = pack
+        local.hooks = outer
         del saver.recipe, saver.x  # autograd may hold on to the hook
 
 

@@ -54,7 +54,7 @@ def _unless_traced(written: Callable[..., Any], rewritten: Callable[..., Any]) -
     def method(*args: object, **kwargs: object) -> Any:
         if is_compiling() or recorded():
             return written(*args, **kwargs)
-        if not recompute.in_scope():
+        if recompute.top_hooks() != recompute.local.hooks:
             return recompute.scoped(rewritten, *args, **kwargs)
         return rewritten(*args, **kwargs)
 
