@@ -2,6 +2,7 @@
 
     pip install --no-deps --target /tmp/other "normfuse @ git+file://$PWD@COMMIT"
     python tests/support/against_release.py /tmp/other [OPERATION ...]
+    python tests/support/against_release.py /tmp/other glue MODEL ...
 
 Run it as docs/performance.md says, with glibc keeping freed memory. A ratio under 1 is a gain.
 """
@@ -20,7 +21,8 @@ from pathlib import Path
 import torch
 
 import normfuse
-from normfuse.tools.bench import clocks, grids
+from normfuse.tools.bench import clocks, glue, grids, small_models
+from normfuse.tools.bench.models import twin
 
 CPU = torch.device("cpu")
 
@@ -62,9 +64,24 @@ def ratios(cell, packages):
         )
 
 
+def glue_ratio(name, packages, rounds=5):
+    """Of a small model's training step. The first rounds may still grow the heap."""
+    work = small_models.work(name, torch.float32, CPU)
+    models = [package.accelerate(twin(work.model.train())) for package in packages]
+    step = functools.partial(glue._step, work, torch.randn_like(work.run(work.model)))
+    times = [
+        [glue._glue_seconds(functools.partial(step, model), CPU) for model in models]
+        for _ in range(rounds)
+    ]
+    ours, theirs = map(min, zip(*times, strict=True))
+    return f"{name}: glue {ours / theirs:.3f}, from {ours * 1e3:.1f} and {theirs * 1e3:.1f} ms"
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
         packages, families = (normfuse, renamed(Path(sys.argv[1]), Path(place))), defaultdict(list)
+        if sys.argv[2:3] == ["glue"]:
+            sys.exit(print(*(glue_ratio(name, packages) for name in sys.argv[3:]), sep="\n"))
         for cell in grids.grid(CPU, sys.argv[2:]):
             if not comparable(cell.case(), packages[1]):
                 continue

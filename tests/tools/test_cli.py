@@ -55,7 +55,7 @@ def test_info(fresh_backends, monkeypatch):
 def test_check_passes(calls):
     output = normfuse("check", "--device", "cpu")
     assert output.count(" ok") == len({case.group for case in CASES})
-    others = re.compile("glu|rotary|group_norm|activation|cross_entropy")
+    others = re.compile("glu|scaled_add|rotary|group_norm|activation|cross_entropy")
     assert calls["forward"] == sum(not others.search(case.function) for case in CASES)
     assert calls["glu"] > 30 and calls["rotary"] > 60 and calls["group_norm"] > 60
     assert calls["activation"] > 30 and calls["cross_entropy"] > 100
