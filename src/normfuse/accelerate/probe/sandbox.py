@@ -83,7 +83,8 @@ class Sandbox:
 
         `substitute` is given the path and value of each tensor and child, for a replacement.
         `replacements` holds functions to call in place of others, and globals by name. One for
-        `torch.autocast` is also called, with no arguments, for each instance.
+        `torch.autocast` is also called, with no arguments, for each instance. One for `int` is
+        like `substitute`, for the module's integers, on which the verdict then does not rest.
         """
         return functools.partial(self.copy(audit, substitute, replacements), self._self)
 
@@ -272,6 +273,9 @@ class Sandbox:
                 self.paths[path], value = None, step(target, name)
             if value is ABSENT:
                 raise AttributeError(name)
+            if path is not None and type(value) is int and int in self._replacements:
+                del self.paths[path]
+                return self._replacements[int](path, value)
             if isinstance(value, MethodType) and value.__self__ is target:
                 return MethodType(self._callable(value.__func__), stand_in)
             return self._shown(value, f"{label}.{name}", path)

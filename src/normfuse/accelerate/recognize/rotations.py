@@ -73,7 +73,9 @@ class Misfit(str):
 
 
 class Fits(dict[tuple[Any, ...], bool]):
-    """By the operands' shapes and the integers: whether the function would do as it did."""
+    """By the shapes and the integers, of the operands and then the attributes:
+    whether the function would do as it did.
+    """
 
     def __init__(self, check: Callable[[Sequence[Any]], bool]) -> None:
         self._check = check
@@ -89,7 +91,7 @@ class Rotation(NamedTuple):
     # Takes the shapes of the turned operands, the others themselves, and then the attributes.
     tables: Callable[..., tuple[Tensor, ...]]
     turned: tuple[int, ...]  # places among the operands
-    attributes: tuple[str, ...]  # the module's tensors that it reads
+    attributes: tuple[str, ...]  # the module's tensors and integers that it reads
     fits: Fits
     results: tuple[Turn, ...]
     single: bool  # whether the result is a tensor, and not a tuple
@@ -192,20 +194,21 @@ def _samples(
 def _traced(
     sandbox: Sandbox, call: Arguments, sizes: Sequence[Any], turned: tuple[int, ...]
 ) -> Rotation:
-    trace, operands, samples = Trace(call.device, call.autocast), list[Any](), list[Any]()
-    for layout, sample in zip(call.operands, _samples(call.operands, sizes, turned), strict=True):
+    trace, layouts, operands = Trace(call.device, call.autocast), [*call.operands], list[Any]()
+    for layout, sample in zip(layouts, _samples(layouts, sizes, turned), strict=True):
         if layout and not isinstance(sample, Tensor):
             operands.append(trace.rows(sample, layout.sample(layout.shape)))
         else:
             operands.append((Table if layout else Number)(trace, trace.parameter(sample)))
-    attributes: dict[str, Table] = {}
+    attributes: dict[str, Table | Number] = {}
 
-    def substitute(path: str, value: object) -> Table:
-        if not isinstance(value, Tensor):
+    def substitute(path: str, value: Any) -> Table | Number:
+        if isinstance(value, nn.Module):
             raise Declined(f"it uses the child {path}")
         if path not in attributes:
-            samples.append((Layout(value.dtype, (), ()), value.shape))
-            attributes[path] = Table(trace, trace.parameter(samples[-1][0].sample(value.shape)))
+            layouts.append(layout := None if type(value) is int else Layout(value.dtype, (), ()))
+            name = trace.parameter(layout.sample(value.shape) if layout else value)
+            attributes[path] = (Table if layout else Number)(trace, name)
         return attributes[path]
 
     def filled(value: Any) -> Any:
@@ -217,7 +220,7 @@ def _traced(
         return operands[value.index] if type(value) is Slot else value
 
     make = sandbox.copy if sandbox.module is _NO_MODULE else sandbox.method
-    function = make(Audit(frozenset()), substitute, _replacements(trace))
+    function = make(Audit(frozenset()), substitute, _replacements(trace) | {int: substitute})
     given, count = filled(call.given), len(call.given) - len(call.keywords)
     result = function(*given[:count], **dict(zip(call.keywords, given[count:], strict=True)))
     results = result if type(result) is tuple else (result,)
@@ -227,11 +230,7 @@ def _traced(
     found = tuple(turns.turn(made, y) for y in results)
     maker, checker = trace.maker(made), trace.checker()
 
-    def check(sizes: Sequence[Any]) -> bool:
-        own = [layout.sample(shape) for layout, shape in samples]
-        return checker(*_samples(call.operands, sizes, turned), *own)
-
-    (fits := Fits(check))[tuple(sizes)] = True
+    fits = Fits(lambda sizes: checker(*_samples(layouts, sizes, turned)))
     operators = (trace.operators + written - trace.tables) / sum(len(t.parts) for t in found)
     return Rotation(maker, turned, (*attributes,), fits, found, result is not results, operators)
 

@@ -147,11 +147,12 @@ def _fused(plan: Plan, target: _Target, given: Sequence[Operand], keywords: Sequ
         size if place in rotation.turned else _computed(plan, x)
         for place, (x, size) in enumerate(zip(operands, sizes, strict=True))
     ]
-    for each in attributes:
+    own = [each for each in attributes if type(plan.peek(each)) is not int]
+    for each in own:
         if not (_is_usable(plan, each, first) and plan.holds("{}.is_contiguous()", each)):
             raise _Unusual("no kernel takes its tensors")
     tensors = [x for n, x in enumerate(inputs) if layouts[n] and n not in rotation.turned]
-    if plan.trains(*tensors, *attributes):
+    if plan.trains(*tensors, *own):
         raise _Unusual("its tables need gradients, which the kernel does not give")
     turned: list[Any] = [operands[turn.place] for turn in rotation.results]
     for turn, x in zip(rotation.results, turned, strict=True):  # the kernel's rows are dense
@@ -262,18 +263,28 @@ def _described(plan: Plan, operand: _Operand, first: Dense) -> tuple[Layout | No
 def _rotation(
     plan: Plan, target: _Target, call: Arguments, sizes: Sequence[Any]
 ) -> tuple[Rotation, list[Value]]:
-    """And the module's tensors that it reads."""
+    """And the module's tensors and integers that it reads."""
     module, live = target.module and plan.peek(target.module.value), [*map(plan.peek, sizes)]
     key = "{}, " * len(sizes)
     for attempt in range(_ATTEMPTS):
         verdict = rotations.verdict(module, target.function, call, live, attempt)
-        attributes = children.guarded(plan, target.module, verdict)
+        tensors = children.guarded(plan, target.module, verdict)
         if isinstance(found := verdict.found, Rotation):
-            if plan.holds(f"{{}}[{key}]", found.fits, *sizes):
-                return found, [attributes[path] for path in found.attributes]
+            own = {path: tensors.get(path) or _at(plan, target, path) for path in found.attributes}
+            if all(plan.holds("type({}) is int", own[path]) for path in own.keys() - tensors):
+                more = [plan.let("{}.shape", x) if p in tensors else x for p, x in own.items()]
+                if plan.holds(f"{{}}[{key}{'{}, ' * len(more)}]", found.fits, *sizes, *more):
+                    return found, [*own.values()]
         elif type(found) is not Misfit or plan.holds(f"{{}} == ({key})", found.sizes, *sizes):
             break
     raise _Unusual(found if isinstance(found, str) else "what it does depends on the lengths")
+
+
+def _at(plan: Plan, target: _Target, path: str) -> Value:
+    value = target.module and target.module.value
+    for name in path.split("."):
+        value = plan.let("getattr({}, {}, None)", value, name)
+    return plan.let("{}", value)
 
 
 def _is_likely(
