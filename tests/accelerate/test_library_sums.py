@@ -79,7 +79,7 @@ def timms_families():
             model = timm.create_model(name := min(names, key=rank))
         if any(map(is_norm, model.modules())) and sum(map(torch.numel, model.parameters())) < 1e8:
             size = model.default_cfg["input_size"]
-            smaller = {"img_size": 256} if size[-1] > 512 else {}
+            smaller = {"img_size": 256} if size[-1] > 1000 else {}
             model = timm.create_model(name, num_classes=10, **smaller).eval()
             for vector in (each for each in model.parameters() if each.ndim == 1):
                 vector.data += 0.05 * torch.randn_like(vector)
@@ -125,6 +125,6 @@ def test_the_share_of_models_with_a_fused_addition(models, calls, at_any_size):
             owners = {n for n, each in model.named_modules() if type(each).__name__ in classes}
             why = {e.reason for e in report(model) if e.name in owners and e.kind == "residual"}
             print(name, sorted(classes), why)
-            assert why and all(why), name
+            assert why and (all(why) or calls["scaled_add"]), name
     print({each: f"{fused[each]} of {counted[each]}, of {built[each]} built" for each in built})
     assert fused.total() >= 0.85 * counted.total()

@@ -18,7 +18,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from normfuse import accelerate, report, verify
+from normfuse import accelerate, report, use_backend, verify
+from normfuse.accelerate.recognize import formulas
 from normfuse.runtime import forks
 from normfuse.tools.bench.memory import SavedBytes
 
@@ -170,6 +171,19 @@ def test_a_norm_of_channels_takes_a_sum_that_is_channels_last(native):
     assert len(native.calls.named("add_norm")) == 1 and "channels_last" in reason(fused)
 
 
+def test_new_lengths_are_no_reason_to_probe_a_child_again(monkeypatch):
+    class Sine(nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    model = block(lambda m, x: m.norm(x + m.sine(x + m.fc(x))))
+    model.sine, probes, real = Sine(), [], formulas.probe
+    accelerate(model)(torch.randn(2, 3, WIDTH))
+    monkeypatch.setattr(formulas, "probe", lambda *args: probes.append(args) or real(*args))
+    model(torch.randn(2, 4, WIDTH))
+    assert not probes and reason(model) == ""
+
+
 # ---- Sums whose norm is in the next module
 
 
@@ -209,7 +223,23 @@ def test_the_norms_backward_adds_the_residuals_gradient(forward, norm, rows, nat
     stock, fused = pair(block(forward, norm), native.device)
     assert_alike(stock, fused, native.randn(rows, WIDTH, grad=True))
     assert len(joined) == native.calls["backward"] == 1
-    assert "only the sum of their gradients is fused" in reason(fused)
+    assert "only the sum of their gradients can be fused" in reason(fused)
+
+
+def test_a_norm_of_two_dimensions_and_a_gradient_with_other_strides(native, joined):
+    stock, fused = pair(block(pre_norm, lambda width: nn.LayerNorm((3, width))), native.device)
+    x, incoming = native.randn(2, 3, WIDTH, grad=True), stored(native.randn(2, 3, WIDTH), (2, 0, 1))
+    got, expected = (torch.autograd.grad(model(x), x, incoming) for model in (fused, stock))
+    assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    assert len(joined) == 1
+
+
+def test_backward_makes_y_again_on_the_forwards_back_end(joined, calls):
+    _, fused = pair(block(pre_norm))
+    with use_backend("reference"):
+        y = fused(torch.randn(3, WIDTH, requires_grad=True))
+    y.sum().backward()
+    assert fused.fc.weight.grad.any() and not (joined or calls or calls.remade)
 
 
 def test_residuals_false_leaves_the_gradients_to_autograd(joined, calls):

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 from normfuse import accelerate, report, verify
+from normfuse.accelerate.recognize import norm_calls
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 WIDTH = 16
@@ -40,6 +41,11 @@ def rms(x, dim):
 class WideGroups(nn.GroupNorm):
     def forward(self, x):
         return F.group_norm(x.float(), self.num_groups, self.weight, self.bias, self.eps).to(x)
+
+
+class ThroughItsBase(nn.GroupNorm):
+    def forward(self, x):
+        return super().forward(x.float()).to(x)
 
 
 class GroupsThenSilu(nn.GroupNorm):
@@ -85,6 +91,7 @@ IMAGES = {
     ),
     "an activation": (lambda: ChannelsThenRelu(WIDTH), "plain_norm"),
     "wide groups": (lambda: WideGroups(4, WIDTH), "group_norm"),
+    "groups by super()": (lambda: ThroughItsBase(4, WIDTH), "group_norm"),
     "groups and SiLU": (lambda: GroupsThenSilu(4, WIDTH), "group_norm"),
 }
 
@@ -150,6 +157,35 @@ def test_a_wrapper_that_asks_what_its_child_is(calls):
     stock, fused = pair(after_a_sum(wrapper(forward)))
     assert_alike(stock, fused, torch.randn(2, 5, WIDTH))
     assert calls.named("add_norm")
+
+
+def test_a_wrapper_that_may_add_a_residual_keeps_that_fusion(calls):
+    def forward(m, x, residual=None):
+        return m.inner(x) if residual is None else m.inner(x + residual)
+
+    stock, fused = pair(module_of(forward, inner=nn.LayerNorm(WIDTH)))
+    assert_alike(stock, fused, *torch.randn(2, 5, WIDTH).requires_grad_())
+    assert calls.named("add_norm")
+
+
+def test_a_norm_over_a_length_binds_few_kernels(calls, monkeypatch):
+    monkeypatch.setattr(norm_calls, "_shapes", set())
+    stock, fused = pair(module_of(lambda m, x: F.layer_norm(x, x.shape[-1:]).relu()))
+    for length in (*range(2, 40), 2, 39):
+        assert_close(fused(x := torch.randn(2, length)), stock(x))
+    assert calls["forward"] == 32 + 1 and "keeps changing" in report(fused)[0].reason
+
+
+def test_a_caller_may_change_the_input_of_a_childs_call(calls):
+    def forward(m, x):
+        x = x * 1
+        x += m.child(x)
+        return x
+
+    child = module_of(lambda m, x: F.rms_norm(x, (WIDTH,), m.w).tanh())
+    stock, fused = pair(module_of(forward, child=child).bfloat16())
+    assert_alike(stock, fused, torch.randn(5, WIDTH).bfloat16().requires_grad_(), tolerance=0.1)
+    assert calls["backward"] == 1
 
 
 def test_normalize_of_zeros_and_of_tiny_rows(calls):

@@ -27,7 +27,7 @@ class Kernel:
         self.call: bound.BoundCall | None = None
 
     def _bind(self, *arguments: Any) -> Any:
-        self.run = call.run if (call := self.bind(*arguments[:-2])) else self._routed
+        self.bind(*arguments[:-2])
         return self.run(*arguments)
 
     def bind(self, *operands: Any) -> bound.BoundCall | None:
@@ -36,6 +36,7 @@ class Kernel:
         operation = route.validate(normfuse, self.kind, self._options, operands, None)
         if (backend := selection.choose(device, operation.obstacle(False))) != "reference":
             self.call = bound.bind(operation, backend, self._forced is not None, device)
+        self.run = self.call.run if self.call else self._routed
         return self.call
 
     def again(self, *arguments: Any) -> Any:

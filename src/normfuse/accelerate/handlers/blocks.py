@@ -21,7 +21,7 @@ from normfuse.accelerate.swap import Handler, Place
 from normfuse.runtime.private.modules import is_hooked, is_leaf
 
 _CALL = functools.partial(expressions.call, ())
-_BACKWARD = f"{sums.NO_NORM}, so only the sum of their gradients is fused"
+_BACKWARD = f"{sums.NO_NORM}, so only the sum of their gradients can be fused"
 _HOOKED = "a child that it needs has a hook, so it is called"
 
 
@@ -92,7 +92,8 @@ def _of_a_leaf(module: nn.Module, place: Place) -> list[Finding]:
     names = code.names(forward) if inspect.isfunction(forward) else set()
     if stock.is_torchs(forward) or not names:
         return []
-    if names.isdisjoint(norm_calls.NAMES):
+    is_subclass = isinstance(module, (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm))  # for `super()`
+    if names.isdisjoint(norm_calls.NAMES) and not is_subclass:
         keeps_state = code.keeps_state(forward, type(module))
         found = marks.summary(rehearsed(module, place).findings) if keeps_state else []
         return [each for each in found if each.fusable and each.kind == "rotary"]

@@ -126,10 +126,13 @@ def is_named(module: nn.Module) -> bool:
 
 def is_declined(findings: list[Finding]) -> bool:
     """Whether they say that the module looks like a norm, and that no kernel is all of it."""
-    first = findings[0]
-    return first.kind in ("norm", group_norms.KIND) and not (
-        first.fusable or first.reason == ALREADY
-    )
+    kind, fusable, reason, _ = findings[0]
+    return kind in ("norm", group_norms.KIND) and not fusable and reason != ALREADY
+
+
+def _may_wrap(forward: object) -> bool:
+    """One that can take a residual or a condition too is better off rewritten."""
+    return not stock.is_torchs(forward) and norms.takes(forward, 1) and not norms.takes(forward, 2)
 
 
 def _examine_torch(module: nn.Module, place: Place) -> list[Finding]:
@@ -151,11 +154,12 @@ def _examine_other(module: nn.Module, place: Place) -> list[Finding]:
     has_tensors = any(True for _ in (*module.parameters(False), *module.buffers(False)))
     named = is_named(module)
     if not is_leaf(module):
-        if not stock.is_torchs(forward) and norms.takes(forward, 1):
-            for call in norms.likely_calls(module):
-                if not isinstance(found := norms.verdict(module, forward, call).found, str):
-                    return [] if found.ours else [Finding(KINDS[found.center], True)]
-        return [Finding("norm", False, "it has child modules")] if named and has_tensors else []
+        reason = "it has child modules"
+        for call in norms.likely_calls(module) if _may_wrap(forward) else ():
+            if not isinstance(found := norms.verdict(module, forward, call).found, str):
+                return [] if found.ours else [Finding(KINDS[found.center], True)]
+            reason = f"it has child modules, and {found}"
+        return [Finding("norm", False, reason)] if named and has_tensors else []
     if stock.is_torchs(forward):
         return [Finding("norm", False, "its forward has a decorator of torch's")] if named else []
     if not norms.takes(forward, 1):
@@ -174,10 +178,12 @@ def _examine_other(module: nn.Module, place: Place) -> list[Finding]:
 def _examine_forms(
     kind: str, count: int, forms: list[Any], module: nn.Module, place: Place
 ) -> list[Finding]:
-    """Whether a leaf with `count` arguments is a norm in one of these forms of call."""
+    """Whether a module with `count` arguments is a norm in one of these forms of call."""
     if (forward := marks.forward_of(module)) in _OUR_CHANNELS:
         return [Finding("channel_norm", False, ALREADY)]
-    if next(module.parameters(), None) is None or (count > 1 and not is_leaf(module)):
+    if next(module.parameters(), None) is None or not (
+        is_leaf(module) or (count == 1 and _may_wrap(forward))
+    ):
         return []
     if stock.is_torchs(forward) or not norms.takes(forward, count):
         return []

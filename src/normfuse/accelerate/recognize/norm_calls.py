@@ -20,6 +20,7 @@ _FUNCTIONS = {
 NAMES = tuple(_FUNCTIONS)
 _KINDS = {id(function): kind for kind, (function, _) in _FUNCTIONS.items()}
 _USUAL = {"normalized_shape": (24,), "num_groups": 1, "eps": 1e-5}  # for a rehearsal
+_shapes, _MOST_SHAPES = set[tuple[int, ...]](), 32
 
 
 def callee(plan: Plan, value: Value, arguments: Sequence[Value], keywords: Sequence[str]) -> Callee:
@@ -43,6 +44,13 @@ def norm(plan: Plan, callee: Callee, x: Facts) -> Norm | None:
     kind = _kind(plan, callee) or ""
     if (given := _arguments(plan, callee, kind)) is None:
         return None
+    shape, is_bare = (
+        given["normalized_shape"],
+        plan.holds("{} is None", given["weight"], assumed=False),
+    )
+    if is_bare and not (plan.assumed or plan.holds("{}({})", _is_usual, shape)):
+        plan.left(kind, "its normalized_shape keeps changing")
+        return None
     found = norms.torchs(plan, given, x, center=kind == KINDS[True])
     return found and found._replace(mark=plan.mark if plan.wants(kind) else None, is_inline=True)
 
@@ -58,6 +66,18 @@ def groups(plan: Plan, callee: Callee, x: Dense) -> Groups | None:
         return group_norms.groups(plan, callee.child, x)
     given = _arguments(plan, callee, group_norms.KIND)
     return group_norms.of(plan, given, x, None) if given else None
+
+
+def _is_usual(shape: object) -> bool:
+    """With no weight it may be a signal's length, and each would compile a kernel.
+
+    The answer for a shape never changes, or a checkpoint would recompute another graph.
+    """
+    if not isinstance(shape, (tuple, list)) or any(type(size) is not int for size in shape):
+        return False
+    if len(_shapes) < _MOST_SHAPES:
+        _shapes.add(tuple(shape))
+    return tuple(shape) in _shapes
 
 
 def _kind(plan: Plan, callee: Callee) -> str | None:

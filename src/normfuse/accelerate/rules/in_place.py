@@ -5,6 +5,7 @@ h += branch             h += branch
 """
 
 import ast
+import inspect
 
 from torch import nn
 
@@ -12,7 +13,8 @@ from normfuse.accelerate import marks
 from normfuse.accelerate.plan import overwritten
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Plan
-from normfuse.accelerate.recognize import callees
+from normfuse.accelerate.probe import code
+from normfuse.accelerate.recognize import callees, norm_calls
 from normfuse.accelerate.rewrite import flow
 from normfuse.accelerate.rewrite.engine import Body
 from normfuse.accelerate.rewrite.links import Match
@@ -33,6 +35,8 @@ def _may_save_its_input(plan: Plan, module: nn.Module) -> bool:
         isinstance(module, (nn.MultiheadAttention, nn.GroupNorm)) or "Norm" in type(module).__name__
     )
     is_own = own and "Batch" not in type(module).__name__
+    if inspect.isfunction(forward := inspect.getattr_static(marks.true_class(module), "forward")):
+        is_own = is_own or not code.names(inspect.unwrap(forward)).isdisjoint(norm_calls.NAMES)
     return is_own or role in ("norm", "dropout", "gate", *callees.GATES, *callees.SMOOTH)
 
 

@@ -25,7 +25,7 @@ def _reshape(method: str, plan: Plan, x: Operand, *arguments: Value) -> Operand:
     def written(tensor: Value) -> Value:
         return plan.call(plan.expression(f"{{}}.{method}", tensor), *arguments)
 
-    if not isinstance(x, Sum) or x.holder:
+    if not isinstance(x, Sum) or x.holder or not plan.goes_to(*Sum.TAKERS):
         return written(plan.value(x))
     if plan.assumed:
         return x
