@@ -34,7 +34,7 @@ STORED = base64.b64decode(
 
 class Doubling(nn.LayerNorm):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return 2 * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
 
 
 @pytest.fixture
