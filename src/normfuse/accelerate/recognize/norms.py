@@ -41,9 +41,7 @@ class Norm(NamedTuple):
     bias: Value | None
     mark: Value | None  # if it is swapped itself
     inner: tuple[Value | None, ...] = ()  # the marks of the norms that it wraps
-    is_inline: bool = (
-        False  # whether it is a call of torch's function, and the mark is the caller's
-    )
+    is_inline: bool = False  # a call of torch's function, which has its caller's mark
 
     @property
     def joins(self) -> bool:
