@@ -80,7 +80,7 @@ VARIANTS = [
 def test_sm_90_on_the_variants_cells(cells):
     for report in compile_for("sm_90", cells):
         assert not (report["spilled"] or report["float64"] or report["atomics"]), report
-        if "channels" not in report["cell"]:  # whose positions need not be a multiple of a vector
+        if not report["cell"].endswith((":196", ":49")):  # positions that fill no vector
             assert report["loads"] == [128], report
 
 
@@ -155,7 +155,7 @@ def test_glu_and_rotary_on_the_benchmarks_cells():
 
 @pytest.mark.parametrize("cell", ["group_norm", pytest.param("group_norm_last", marks=SLOW)])
 def test_group_norm_on_the_benchmarks_cells(cell):
-    reports = reports_for("sm_90", [f"{cell}:bfloat16:256:4096"])
+    reports = reports_for("sm_90", [f"{cell}:bfloat16:256:65536"])
     forward = ["take_moments", "combine_moments", "apply"]
     backward = ["take_sums", "combine_sums", "finish", "apply"]
     assert [report["kernel"] for report in reports] == [*forward, *forward, *backward]
@@ -164,6 +164,18 @@ def test_group_norm_on_the_benchmarks_cells(cell):
         if report["kernel"] in ("take_moments", "take_sums", "apply"):
             assert report["loads"] == [128], report
             assert report["stores"] == [128] * (report["kernel"] == "apply"), report
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(t, marks=SLOW) for t in ("sm_75", "gfx942"))]
+)
+def test_stable_diffusions_groups_take_one_launch(target):
+    reports = reports_for(target, ["group_norm:bfloat16:320:4096"])
+    kernels = ["group_forward", "group_forward", "group_backward", "finish"]
+    assert [report["kernel"] for report in reports] == kernels
+    for report in reports[:3] if target == "sm_90" else ():
+        assert not (report["spilled"] or report["recompiled"] or report["float64"]), report
+        assert report["loads"] == report["stores"] == [128], report
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from normfuse.backends.triton import (
     rotary,
     scaled_add,
     tuning,
+    whole_groups,
 )
 from normfuse.backends.triton.gpu import Gpu
 from normfuse.backends.triton.launcher import Launcher, TooLargeError
@@ -152,6 +153,13 @@ def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats
     names = [*names, "pieces", per_group, "partials" if sums.names else None]
 
     @functools.cache
+    def whole(step: int, tile: Tile) -> Launcher:
+        jitted = whole_groups.group_forward if forwards else whole_groups.group_backward
+        jitted = at_any_address(jitted) if step * width % 8 else jitted  # as in `_summing`
+        taken = [*names[:-2], None, names[-1]]
+        return Launcher(jitted, taken, settings | {"step": step}, tile, gpu)
+
+    @functools.cache
     def launchers(step: int) -> tuple[Launcher, ...]:
         own = settings | {"step": step}
         measure = group_norm.take_moments if forwards else group_norm.take_sums
@@ -166,9 +174,12 @@ def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats
         samples, positions = extent(tensors[0])
         if not (samples and positions):
             return sums.zero(tensors)
-        step = step_of(positions)
-        (measure, combine, apply), rows = launchers(step), positions // step
-        cuts, partials = _ceil_div(positions, piece), sums.partials(floats, samples)
+        step, partials = step_of(positions), sums.partials(floats, samples)
+        rows, is_dense = positions // step, operation.layout == "channels"
+        if is_dense and (own := tuning.whole_group_tile(width // groups, positions)):
+            whole(step, own)((samples * groups, 1), (*tensors, None, None, partials), rows, samples)
+            return sums.finish(partials, tensors, samples, 1)
+        (measure, combine, apply), cuts = launchers(step), _ceil_div(positions, piece)
         everything = (
             *tensors,
             floats.new_empty(samples * planes * cuts * width),

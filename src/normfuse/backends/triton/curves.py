@@ -41,7 +41,8 @@ def swish(z, RATE: tl.constexpr):
 @triton.jit
 def logistic(t):
     """sigmoid(t) and its slope."""
-    odds = tl.exp(-tl.abs(t))
-    larger = 1 / (1 + odds)
+    # `exp` and a division would each spend four more instructions on ranges that do not occur.
+    odds = tl.exp2(tl.abs(t) * -1.44269504)
+    larger = tl.rsqrt(tl.fma(odds, odds + 2, 1.0))
     smaller = odds * larger
     return tl.where(t < 0, smaller, larger), smaller * larger

@@ -6,9 +6,10 @@
     dinput = (g - mean(g) - n * mean(g * n)) * rstd
     dweight, dbias = the sums over samples and positions of dz * n and dz
 
-Each direction has three launches. The first measures pieces, which are RUN tiles of ROWS positions
-by BLOCK channels, and fills `pieces`: [sample, plane, cut, channel]. The second combines each
-group's in a fixed order. The third applies the result to each tile.
+Unless whole_groups.py takes the call, each direction has three launches. The first measures pieces,
+which are RUN tiles of ROWS positions by BLOCK channels, and fills `pieces`: [sample, plane, cut,
+channel]. The second combines each group's in a fixed order. The third applies the result to each
+tile.
 
 `rows` counts positions in steps of STEP, which tells the compiler how channels are aligned.
 launcher.py says how arguments are named.
@@ -26,27 +27,13 @@ def take_moments(
     input_ptr, pieces_ptr, rows: tl.int64, STEP: tl.constexpr, LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """Each channel's mean as two floats, and its sum of squared deviations."""
     positions = rows * STEP
     sample, cut, cuts, channel = _piece(tl.program_id(0), positions, WIDTH, ROWS * RUN, BLOCK)
     first = cut * (ROWS * RUN)
     count = tl.minimum(positions - first, ROWS * RUN).to(tl.int32)
-    at, mask = _tile(sample, first, channel, positions, LAYOUT, WIDTH, ROWS)
-    shift = tl.sum(_load(input_ptr, at, mask), 0) / tl.minimum(count, ROWS)
-
-    # Welford's method in each lane, which stays accurate however the later tiles differ.
-    mean = tl.zeros((ROWS, BLOCK), tl.float32)
-    squares = mean
-    for turn in range(0, tl.cdiv(count, ROWS)):
-        at, mask = _tile(sample, first + turn * ROWS, channel, positions, LAYOUT, WIDTH, ROWS)
-        away = tl.where(mask, _load(input_ptr, at, mask) - shift[None, :] - mean, 0.0)
-        step = away * (1.0 / (turn + 1))
-        mean, squares = mean + step, tl.fma(away, away - step, squares)
-    terms = tl.cdiv(count - tl.arange(0, ROWS), ROWS).to(tl.float32)[:, None]
-    offset = tl.div_rn(tl.sum(terms * mean, 0), count.to(tl.float32))
-    away = mean - offset[None, :]
-    squares = tl.sum(tl.fma(terms * away, away, squares), 0)
-
+    shift, offset, squares = measure(
+        input_ptr, sample, first, count, channel, positions, 1.0, LAYOUT, WIDTH, ROWS
+    )
     pieces_ptr += (3 * sample * cuts + cut) * WIDTH + channel
     tl.store(pieces_ptr, shift, channel < WIDTH)
     tl.store(pieces_ptr + cuts * WIDTH, offset, channel < WIDTH)
@@ -86,9 +73,9 @@ def take_sums(
     total = dot
     start = cut * (ROWS * RUN)
     for first in range(start, tl.minimum(positions, start + ROWS * RUN), ROWS):
-        at, mask = _tile(sample, first, channel, positions, LAYOUT, WIDTH, ROWS)
-        n, _, slope = _activated(input_ptr, at, mask, terms, FUNCTION)
-        dz = _load(dy_ptr, at, mask) * slope
+        at, mask = tile(sample, first, channel, positions, LAYOUT, WIDTH, ROWS)
+        n, _, slope = activated(input_ptr, at, mask, terms, FUNCTION, True)
+        dz = load(dy_ptr, at, mask) * slope
         dot, total = tl.fma(dz, n, dot), total + dz
     pieces_ptr += (2 * sample * cuts + cut) * WIDTH + channel
     tl.store(pieces_ptr, tl.sum(dot, 0), channel < WIDTH)
@@ -141,17 +128,40 @@ def apply(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     sample, cut, _, channel = _piece(program, positions, WIDTH, ROWS, BLOCK)
     terms = _terms(stats_ptr, weight_ptr, bias_ptr, sample, channel, WIDTH, GROUPS)
-    at, mask = _tile(sample, cut * ROWS, channel, positions, LAYOUT, WIDTH, ROWS)
-    n, value, slope = _activated(input_ptr, at, mask, terms, FUNCTION)
+    at, mask = tile(sample, cut * ROWS, channel, positions, LAYOUT, WIDTH, ROWS)
+    n, value, slope = activated(input_ptr, at, mask, terms, FUNCTION, False)
     if dy_ptr is None:
         tiles.store(y_ptr + at[0], at[1], mask, value)
     else:
         means_ptr += 2 * sample * GROUPS
         mean_g = _of_groups(means_ptr, channel, WIDTH, GROUPS)
         mean_gn = _of_groups(means_ptr + GROUPS, channel, WIDTH, GROUPS)
-        g = _load(dy_ptr, at, mask) * slope * terms[3]
+        g = load(dy_ptr, at, mask) * slope * terms[3]
         dinput = tl.fma(n, -mean_gn, g - mean_g) * terms[0]
         tiles.store(dinput_ptr + at[0], at[1], mask, dinput)
+
+
+@triton.jit
+def measure(
+    input, sample, first, count, channel, positions, share,
+    LAYOUT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Each channel's mean as two floats, and `share` times its sum of squared deviations."""
+    at, mask = tile(sample, first, channel, positions, LAYOUT, WIDTH, ROWS)
+    shift = tl.sum(load(input, at, mask), 0) / tl.minimum(count, ROWS)
+
+    # Welford's method in each lane, which stays accurate however the later tiles differ.
+    mean = tl.zeros((ROWS, channel.shape[0]), tl.float32)
+    squares = mean
+    for turn in range(0, tl.cdiv(count, ROWS)):
+        at, mask = tile(sample, first + turn * ROWS, channel, positions, LAYOUT, WIDTH, ROWS)
+        away = tl.where(mask, load(input, at, mask) - shift[None, :] - mean, 0.0)
+        step = away * (1.0 / (turn + 1))
+        mean, squares = mean + step, tl.fma(away, away - step, squares)
+    terms = tl.cdiv(count - tl.arange(0, ROWS), ROWS).to(tl.float32)[:, None]
+    offset = tl.div_rn(tl.sum(terms * mean, 0), count.to(tl.float32))
+    away = mean - offset[None, :]
+    return shift, offset, tl.sum(tl.fma(terms * away, away, squares) * share, 0)
 
 
 @triton.jit
@@ -166,7 +176,7 @@ def _piece(program, positions, WIDTH: tl.constexpr, LENGTH: tl.constexpr, BLOCK:
 
 
 @triton.jit
-def _tile(
+def tile(
     sample, first, channel, positions, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr
 ):
     """Where a tile's rows begin and how far its columns lie from there; and its mask."""
@@ -179,7 +189,7 @@ def _tile(
 
 
 @triton.jit
-def _load(tensor, at, mask):
+def load(tensor, at, mask):
     return tiles.load(tensor + at[0], at[1], mask)
 
 
@@ -204,10 +214,12 @@ def _terms(stats, weight, bias, sample, channel, WIDTH: tl.constexpr, GROUPS: tl
 
 
 @triton.jit
-def _activated(input, at, mask, terms, FUNCTION: tl.constexpr):
-    """n, f(z) and f'(z)."""
+def activated(input, at, mask, terms, FUNCTION: tl.constexpr, SUMMED: tl.constexpr):
+    """n, f(z) and f'(z). If they are to be SUMMED, they are finite outside the mask too."""
     rstd, shift, offset, gain, origin = terms
-    n = tl.where(mask, (_load(input, at, mask) - shift - offset) * rstd, 0.0)
+    n = (load(input, at, mask) - shift - offset) * rstd
+    if SUMMED:
+        n = tl.where(mask, n, 0.0)
     value, slope = curve(tl.fma(n, gain, origin), FUNCTION)
     return n, value, slope
 
@@ -227,9 +239,9 @@ def _moments(
         for column in range(0, SIZE, BLOCK):
             channel = column + tl.arange(0, BLOCK)
             at, mask = (cut * WIDTH, channel), tiles.inside(cut < cuts, channel, SIZE)
-            away = _load(pieces, at, mask) - shift + _load(pieces + cuts * WIDTH, at, mask)
+            away = load(pieces, at, mask) - shift + load(pieces + cuts * WIDTH, at, mask)
             away = tl.where(mask, away, 0.0)
-            squares = tl.fma(count * away, away, _load(pieces + 2 * cuts * WIDTH, at, mask))
+            squares = tl.fma(count * away, away, load(pieces + 2 * cuts * WIDTH, at, mask))
             total, total_excess = tiles.add_compensated(total, total_excess, count * away)
             # Divided first, so that the size of a group does not narrow the range.
             squares = tl.div_rn(squares, elements)

@@ -214,6 +214,14 @@ def row_sums(first, second):
 
 
 @triton.jit
+def column_sums(tile):
+    """A GPU adds them up as a tree. The interpreter goes down the rows, so it gets two levels."""
+    if _INTERPRETED and tile.shape[0] > 256:
+        tile = tl.sum(tl.reshape(tile, (32, tile.shape[0] // 32, tile.shape[1])), 1)
+    return tl.sum(tile, 0)
+
+
+@triton.jit
 def _add_pairs(a, b, c, d):
     return a + c, b + d
 

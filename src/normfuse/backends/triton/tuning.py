@@ -17,6 +17,7 @@ _REGISTERS, _MOST_THREADS = 128, 512
 _RESERVED = 1024  # bytes of shared memory that NVIDIA's driver takes for each program
 _POSITIONS = 32
 _SMALLEST_BLOCK = 512
+WHOLE_GROUP = 1 << 17  # elements
 GROUP_RUN = 8  # the tiles in one piece of a group
 
 
@@ -138,6 +139,18 @@ def _backward_tile(norm: Norm, gpu: Gpu) -> Tile:
 
 def means_tile(operation: Operation) -> Tile:
     return Tile(_POSITIONS, 64, 256) if operation.layout == "channels" else Tile(1, 4096, 256)
+
+
+def whole_group_tile(channels: int, positions: int) -> Tile | None:
+    """For one program to take a contiguous group, unless that is too large.
+
+    A few programs fill a processor, so that all the groups in hand fit in L2 together.
+    """
+    if channels * positions > WHOLE_GROUP:
+        return None
+    rows = 256 if positions <= 256 else 1024 if positions <= 1024 else 4096
+    block = min(8192 // rows, channels & -channels)  # which divides them
+    return Tile(rows, block, max(128, rows * block // 16))
 
 
 def combine_tile(channels: int) -> Tile:
