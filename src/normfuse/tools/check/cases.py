@@ -305,6 +305,8 @@ def _variants() -> Iterator[Case]:
 
     for shape, dim in (((1, 1500, 5), 1), ((40, 6, 3), 0), ((3, 2, 9, 5), -2), ((0, 8, 4), 1)):
         yield Case("channels", "channel_layer_norm", shape, f32, {"dim": dim}, mean=3)
+    for shape in ((2, 96, 8, 9), (2, 384, 6, 6), (2, 1100, 40)):  # positions in vectors
+        yield Case("channels", "channel_layer_norm", shape, bf16, channels)
     yield Case("channels", "channel_rms_norm", (2, 8, 0), f32, channels)
     yield Case("channels", "channel_layer_norm", (2, 200, 35), f32, channels, mean=1e4)
     yield Case("channels", "channel_layer_norm", (2, 24, 35), f32, {**channels, "eps": 0.0})
@@ -403,6 +405,7 @@ def _groups() -> Iterator[Case]:
             yield grouped((2, 64, 8, 8), 4, dtype, layout=layout)
             yield grouped((3, 21, 7, 9), 3, dtype, silu=bool(index), layout=layout)
         yield grouped((1, 6, 40001), 2, bf16, layout=layout)  # many pieces to a channel
+        yield grouped((1, 6, 44004), 2, layout=layout, mean=3)  # too large for one program
         yield grouped((1, 4, 130, 131), 1, layout=layout, mean=1e4, gradient_mean=1)
         yield grouped((1, 1030, 35), 2, silu=False, layout=layout, mean=3)
         yield grouped((2, 10, 3, 4, 5), 10, f16, layout=layout, mean=100)
