@@ -164,6 +164,18 @@ def test_a_call_that_fails_does_not_keep_later_ones_from_fusing(inputs, monkeypa
     assert calls["rotary"] == 4
 
 
+def test_half_width_tables_of_another_half_type_than_autocasts(inputs, monkeypatch, calls):
+    def halves(q, k, cos, sin):
+        cos, sin, pairs = cos[..., :4], sin[..., :4], (x.float().chunk(2, -1) for x in (q, k))
+        return tuple(torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in pairs)
+
+    use(monkeypatch, halves)
+    (stock, fused), (x, cos, sin) = pair(Attention()), inputs
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(fused(x, cos.half(), sin.half()), stock(x, cos.half(), sin.half()))
+    assert calls["rotary"] == 2
+
+
 def test_a_verdict_follows_the_globals_that_the_helper_reads(inputs, monkeypatch, calls):
     stock, fused = pair(Attention())
     assert_alike(stock, fused, *inputs)

@@ -46,6 +46,11 @@ class Growing(Rotary):
         return turned(x, self.cos[:tokens], self.sin[:tokens])
 
 
+class InFloat32(Rotary):
+    def forward(self, x, positions=None):
+        return super().forward(x.float(), positions).to(x.dtype)
+
+
 class Attention(nn.Module):
     def __init__(self, rotary=Rotary):
         super().__init__()
@@ -99,7 +104,9 @@ def rows(model):
     return {e.name: e.applied or e.reason for e in report(model) if e.kind == "rotary"}
 
 
-@pytest.mark.parametrize("kind", [Attention, OneArgument, Static, Lending])
+@pytest.mark.parametrize(
+    "kind", [Attention, OneArgument, Static, Lending, functools.partial(Attention, InFloat32)]
+)
 def test_a_way_to_call_one(kind, calls):
     stock, fused = pair(kind())
     assert_alike(stock, fused, tokens())

@@ -57,8 +57,8 @@ class Rows(Traced):
         self.sample, self.formulas = sample, formulas  # two for each complex number
         self.columns = tuple(sample.shape[len(self.lengths) :])
         self.shape = (*self.lengths, *self.columns)
-        if not (sample.is_floating_point() or sample.is_complex()):
-            raise Declined(NOT_LINEAR)
+        if not (sample.is_floating_point() or sample.dtype in (torch.cfloat, torch.cdouble)):
+            raise Declined(f"it casts its input to {sample.dtype}")
         input.dtypes.add(sample.dtype)
 
     def places(self, first: int = 0) -> Tensor:

@@ -35,7 +35,8 @@ _OF_SEVERAL = frozenset(
 )
 NAMES = CASTS | _TO_FLOAT32 | _TO_HALF | _OF_ONE | _OF_SEVERAL
 FUNCTIONS = {getattr(torch, n): n for n in NAMES if callable(getattr(torch, n, None))}
-IN_PLACE = "it changes a tensor in place"
+_IN_PLACE = "it changes a tensor in place"
+_BY_VALUES = "it takes a size or a branch from a tensor's values"
 _MOST_WORK = 1 << 28  # since a function that is no rotary embedding may be given activations
 _CPU = torch.device("cpu")
 
@@ -109,7 +110,9 @@ class Recording:
         if type(value) in (tuple, list):
             items = "".join(f"{self.text(each)}, " for each in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
-        if type(value) is slice and Table not in map(type, parts := _parts_of(value)):
+        if type(value) is slice:
+            if Table in map(type, parts := _parts_of(value)):
+                raise Declined(_BY_VALUES)
             return f"slice{self.text(parts)}"
         if type(value) is torch.device and value == self.device:
             return "device"
@@ -235,7 +238,7 @@ class Traced(Symbol):
         if name in ("real", "imag") and type(self) is Table:
             return self.recording.table(f"{self.text}.{name}.resolve_neg()")
         if name not in NAMES or not hasattr(Tensor, name):
-            raise Declined(IN_PLACE if name.endswith("_") else f"it uses {name}")
+            raise Declined(_IN_PLACE if name.endswith("_") else f"it uses {name}")
         return lambda *args, **kwargs: self._method(name, *args, **kwargs)
 
     def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -280,10 +283,10 @@ for _name in "getitem neg add sub mul truediv floordiv mod pow matmul".split():
     setattr(Traced, f"__{_name}__", _of_tensors(_name))
     if _name not in ("getitem", "neg"):
         setattr(Traced, f"__r{_name}__", _of_tensors(_name, is_reflected=True))
-        setattr(Traced, f"__i{_name}__", _refusal(IN_PLACE))
-setattr(Traced, "__setitem__", _refusal(IN_PLACE))  # noqa: B010
+        setattr(Traced, f"__i{_name}__", _refusal(_IN_PLACE))
+setattr(Traced, "__setitem__", _refusal(_IN_PLACE))  # noqa: B010
 for _name in "bool index int float eq ne lt le gt ge contains repr".split():
-    setattr(Traced, f"__{_name}__", _refusal("it depends on a tensor's values"))
+    setattr(Traced, f"__{_name}__", _refusal(_BY_VALUES))
 
 
 class Table(Traced):

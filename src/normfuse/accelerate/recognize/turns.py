@@ -140,7 +140,7 @@ def _table(trace: Trace, entries: Sequence[_Entry], interleaved: bool) -> Table:
     def joined(runs: list[list[_Entry]]) -> Table:
         if len(runs) > _MOST_PIECES:
             raise Declined(_OTHER)
-        pieces = [_piece(trace, run) for run in runs]
+        pieces = [_piece(trace, run, len(run) < len(entries)) for run in runs]
         return trace.apply("cat", torch.cat, pieces, -1) if pieces[1:] else pieces[0]
 
     if len(runs := _runs(entries)) == 1 or not interleaved:
@@ -163,11 +163,12 @@ def _runs(entries: Sequence[_Entry]) -> list[list[_Entry]]:
     return runs
 
 
-def _piece(trace: Trace, run: Sequence[_Entry]) -> Table:
+def _piece(trace: Trace, run: Sequence[_Entry], is_joined: bool) -> Table:
     table, first, scale = Table(trace, run[0].table), run[0].column, run[0].scale
     if len(run) < table.sample.shape[-1]:
         step = run[1].column - first if run[1:] else 1
         table = table[..., first : run[-1].column + 1 : step]  # type: ignore[index]
-    if table.dtype not in KERNEL_DTYPES or abs(scale) != 1:
-        table = table.float()
+    # The CPU's autocast refuses to join tensors of the other half type.
+    if table.dtype not in KERNEL_DTYPES or abs(scale) != 1 or (is_joined and trace.autocast):
+        table = table if table.dtype == torch.float32 else table.float()
     return table if scale == 1 else table.mul(scale)

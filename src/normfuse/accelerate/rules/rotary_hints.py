@@ -1,11 +1,13 @@
-"""Which calls are worth a probe for a rotary embedding, and a row in the report. No result depends
-on these hints.
+"""Which calls are worth a probe for a rotary embedding, and which a row in the report.
+
+Names count here, since no result depends on a hint.
 """
 
 import ast
 import functools
 import inspect
 import re
+from collections import defaultdict
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -74,9 +76,16 @@ def _is_for_both(node: ast.Call, body: Body) -> bool:
     """`q, k = f(q, k, ...)`; or `f(q, ...)`, with an `f(k, ...)` elsewhere."""
     if len(names := _assigned(node, body)) > 1:
         return len(names) == 2 and names <= flow.reads(node)
-    calls = (each for each in body.nodes if isinstance(each, ast.Call) and each.args)
-    alike = (each for each in calls if ast.dump(each.func) == ast.dump(node.func))
-    return len({ast.dump(each.args[0]) for each in alike}) > 1
+    return len(_first_arguments(body)[ast.dump(node.func)]) > 1
+
+
+@functools.lru_cache(maxsize=16)
+def _first_arguments(body: Body) -> dict[str, set[str]]:
+    """By callee."""
+    found = defaultdict[str, set[str]](set)
+    for call in (each for each in body.nodes if isinstance(each, ast.Call) and each.args):
+        found[ast.dump(call.func)].add(ast.dump(call.args[0]))
+    return found
 
 
 def _assigned(node: ast.Call, body: Body) -> set[str]:
@@ -105,7 +114,8 @@ def _is_own(function: Any) -> bool:
 
 def _reached(function: Any, owner: type | None, depth: int = 3) -> set[FunctionType]:
     values = [value for _, value in code.named(function)]
-    values += [inspect.getattr_static(owner, name, None) for name in code.names(function) if owner]
+    names, classes = code.names(function), map(vars, owner.__mro__ if owner else ())
+    values += [own[name] for own in classes for name in names & own.keys()]
     inner = (
         getattr(each, "__func__", None) if type(each) is staticmethod else each for each in values
     )
