@@ -64,7 +64,7 @@ def check(seed, folder, target, count):
     assert len(module.CALLS) in (0, 4 * count)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("seed", range(216))
 def test_a_generated_rotation(seed, tmp_path, native):
     check(seed, tmp_path, native, 6)

@@ -241,13 +241,14 @@ def test_a_model_on_triton(kind, kernels):
 
 
 @pytest.mark.parametrize("native", [pytest.param("triton", marks=ON_GPU.marks)], indirect=True)
-def test_a_gpu_is_never_waited_for(native):
+def test_a_new_length_does_not_wait_for_a_gpu(native):
     _, fused = pair(Attention(), native.device)
-    calls = [(tokens(n, native.device), torch.arange(n, device=native.device)) for n in (5, 7)]
+    calls = [(tokens(n, native.device), torch.arange(n, device=native.device)) for n in (3, 5, 7)]
+    fused(*calls.pop())  # which loads the back end
     torch.cuda.set_sync_debug_mode("error")
     try:
         for call in calls:
             fused(*call)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert native.calls["rotary"] == 4
+    assert native.calls["rotary"] == 6
