@@ -11,12 +11,10 @@ CPP := CMakeLists.txt $(wildcard csrc/*/*.* csrc/*/*/*.*)
 READY := $(VENV)/torch-$(TORCH)
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test types tests slow dependencies package gpu dist sanitize emulate
+.PHONY: demo test types tests slow gpu dist sanitize emulate
 
 demo: $(READY)
-	$(BIN)/normfuse info
-	$(BIN)/normfuse bench --quick --output results/demo.json
-	$(BIN)/python examples/transformer.py
+	@$(BIN)/python examples/demo.py
 
 test: $(READY) $(VENV)/newest-triton
 	$(BIN)/ruff check .
@@ -78,19 +76,23 @@ unexport PYTHONDONTWRITEBYTECODE
 # What pyproject.toml asks for, with its extras.
 NEEDED := 'apache-tvm-ffi<0.2' matplotlib rich typer 'transformers>=5' onnx onnxruntime
 INSTALL := $(BIN)/pip install -q --no-compile
-$(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),$(CPP))
-	$(PYTHON) -m venv $(VENV)
-	rm -f $(VENV)/torch-*
-	$(MAKE) -j2 dependencies package
+$(READY): pyproject.toml requirements-dev.txt $(or $(WHEEL),$(CPP)) | $(BIN)/pip
+	$(MAKE) -j2 $(VENV)/tools-$(TORCH) $(VENV)/package
 	$(BIN)/pip check
 	touch $@
 
-dependencies:
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/tools-$(TORCH): pyproject.toml requirements-dev.txt
+	rm -f $(VENV)/torch-* $(VENV)/tools-*
 	$(INSTALL) torch==$(TORCH) -r requirements-dev.txt $(NEEDED)
 	$(BIN)/pip show -q triton || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+	touch $@
 
-package:
+$(VENV)/package: pyproject.toml $(or $(WHEEL),$(CPP))
 	$(INSTALL) --force-reinstall --no-deps $(or $(WHEEL),-e .)
+	touch $@
 
 # The bound launch is compared with the newest supported Triton's own route too.
 $(VENV)/newest-triton: | $(READY)

@@ -13,6 +13,8 @@ RECIPES = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", PAGE, re.DOTALL 
 PARALLEL = "Tensor parallelism with FSDP2"
 KERNELS = {
     "Trainer, with LoRA and checkpointing": {"backward", "glu", "rotary"},
+    "Mixed precision": {"backward", "rotary", "cross_entropy"},
+    "A loss of your own": {"backward", "rotary", "cross_entropy"},
     "A diffusers model": {"backward"},
     "A hand-written block": {"backward", "glu"},
     "Reading a report": {"backward", "glu", "rotary"},

@@ -90,6 +90,17 @@ def test_bench_writes_results_that_load(tmp_path, compile):
     )
 
 
+def test_bench_needs_no_matplotlib(tmp_path, monkeypatch):
+    def run(results, cells, *_):
+        rounds = {name: [1.0] for name in ("normfuse", *COPIES)}
+        results.measurements.append(Measurement(cells[0], "forward", "wall", 8, rounds))
+
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr(bench, "run", run)
+    assert "pip install matplotlib" in normfuse("bench", "--output", tmp_path / "r.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["r.json"]
+
+
 def test_the_sharded_suite(tmp_path):
     normfuse("bench", "sharded", "--quick", "--output", tmp_path / "r.json")
     forward, training = (race.figures for race in Results.load(tmp_path / "r.json").races)
@@ -373,6 +384,13 @@ def test_the_example(capsys, calls, brief):
     output = capsys.readouterr().out
     assert "21 of 25 fused" in output and largest_difference(output) < 1e-5
     assert calls["forward"] >= 17
+
+
+@pytest.mark.slow
+def test_the_demo_is_one_screen_and_leads_with_a_job():
+    lines = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True)
+    assert len(lines.splitlines()) <= 24 and "training step" in lines.splitlines()[0]
+    assert "rotary" in lines and "add_rms_norm" in lines
 
 
 @pytest.mark.hub

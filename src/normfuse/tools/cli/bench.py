@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -168,7 +169,9 @@ def bench(
         if results.measurements or results.races:  # an interrupted run keeps what it measured
             results.save(path)
     show(*present.tables(results))
-    if results.measurements:
+    if results.measurements and find_spec("matplotlib") is None:
+        show(f"wrote {path}; for a chart beside it, pip install matplotlib")
+    elif results.measurements:
         present.chart(results, path.with_suffix(".png"))
         show(f"wrote {path} and {path.with_suffix('.png')}")
     elif results.races:
