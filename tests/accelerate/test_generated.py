@@ -98,10 +98,12 @@ def patch_classes(file, model, draw):
 
 def patch_helpers(file, model, draw):
     file.turn, file.handed_over = lambda q, k, cos, sin: (k * cos, q * sin), lambda module, x: -x
+    file.quick_gelu = torch.sin
 
 
 def change_settings(file, model, draw):
     file.FLAG, file.EPS, model.early, model.norm0.eps = False, 0.5, False, 0.25
+    model.divisor = 2
 
 
 def change_childrens_settings(file, model, draw):

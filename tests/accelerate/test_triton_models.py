@@ -329,8 +329,11 @@ README = re.search(
 )
 AGAINST_STOCK = """
 from normfuse.runtime.bound import cache
-ran = {{(call.backend, call.operation.KERNEL) for call in cache.values() if call._launchers}}
+ran = {{(call.backend, call.operation.KERNEL) for call in cache.values() if call._backwards}}
 assert ran == {{("{backend}", kernel) for kernel in "{kernels}".split()}}, ran
+# The loss launches its backward kernel itself, to write the gradient over the logits.
+losses = [call for call in cache.values() if call.operation.KERNEL == "cross_entropy"]
+assert any("dinput" in names for call in losses for names in call._launchers) == {has_loss}
 ours = [p.grad for p in model.parameters()]
 normfuse.restore(model).zero_grad()
 model(tokens, labels=tokens).loss.backward()
@@ -349,7 +352,7 @@ def test_the_readmes_example_has_stocks_gradients(backend, tmp_path):
         code = code.replace("HuggingFaceTB/SmolLM2-135M", str(tmp_path))
         code = f"import normfuse.backends; normfuse.backends.NATIVE['cpu'] = 'triton'\n{code}"
     # By a GPU's rules, this gate and these logits are too small.
-    kernels = "norm rotary" if backend == "triton" else "norm rotary glu cross_entropy"
-    check = AGAINST_STOCK.format(backend=backend, kernels=kernels)
+    kernels = "norm rotary" if backend == "triton" else "norm rotary glu"
+    check = AGAINST_STOCK.format(backend=backend, kernels=kernels, has_loss=backend == "cpu")
     (path := tmp_path / "example.py").write_text(code + check)
     subprocess.run([sys.executable, path], check=True, env=os.environ | {"TRITON_INTERPRET": "1"})

@@ -74,6 +74,16 @@ class WrittenGelu(nn.Module):
         return x * 0.5 * (1 + torch.erf(x / 2**0.5))
 
 
+def quick_gelu(x):
+    return x * torch.sigmoid((1.702 if FLAG else 1.5) * x)
+
+
+class Geglu(nn.Module):
+    def forward(self, x):
+        up, gate = x.chunk(2, -1)
+        return up * F.gelu(gate) if FLAG else up * gate.sin()
+
+
 def turn(q, k, cos, sin):
     def swapped(x):
         return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), -1)
@@ -139,14 +149,23 @@ class Base(nn.Module):
             nn.Linear({WIDTH}, 24), nn.GELU(), nn.Dropout(1e-12), nn.Linear(24, {WIDTH})
         )
         self.norms = nn.ModuleList([nn.LayerNorm({WIDTH}), Rms()])
-        self.early = True
+        self.early, self.geglu = True, Geglu()
+        self.conv, self.divisor = nn.Conv1d({WIDTH}, {WIDTH}, 1), 1.0
+
+    def curve(self, x):
+        return F.gelu(x) if self.early else self.act3(x)
+
+    def clamped(self, x):
+        limit = 0.5 if self.early else 1
+        gate, up = x[..., ::2].clamp(max=limit), x[..., 1::2].clamp(-limit, limit)
+        return self.act3(gate) * (up + 1)
 
     def branch(self, x):
         return self.drop0(self.fc0(x))
 """
 CHILDREN = (
     "fc0 fc1 drop0 drop1 act0 act1 act2 act3 wide bare group norm0 norm1 norm2 log0 stack "
-    "norm3 norm4 channels"
+    "geglu conv norm3 norm4 channels"
 ).split()
 
 # {v}, {w} and {u} are variables. {L}, {A}, {D}, {N} and {G} are children: a linear layer, an
@@ -182,6 +201,20 @@ STATEMENTS = [
     "{w} = {w} * 1\ng = torch.sigmoid({w})\n{w}.mul_(2)\n{v} = g * {u}",
     "g, r = self.wide({w}).chunk(2, dim=-1)\n{v} = {L}({A}(g) * r)",
     "g, r = self.wide({w}).chunk(2, -1)\n{v} = g * {A}(r)\n{u} = g + {u}",
+    "{v} = {L}({D}(quick_gelu({L}({w}))))",
+    "{v} = {w} * 1\n{u} = quick_gelu({v} * 1) + self.curve({v} * 1)\n{v}.mul_(2)",
+    "{v} = {L}({w})\n{v} = self.curve({v})\n{v} = {L}({v})",
+    "g = {A}({L}({w}))\n{v} = g * self.curve({L}({u}))",
+    "{v} = {L}(self.geglu(self.wide({w})))",
+    "{v} = {L}(self.clamped(self.wide({w})))",
+    "{v} = {G}(self.conv({A}({w}.transpose(1, 2)))).transpose(1, 2)",
+    "{v} = {G}({u}) + {w}.mean(1)[:, None] * {D}({L}({w}))",
+    "{v} = {u} + self.layer_scale({L}({w}))\n{v} += {w}",
+    "g = self.gain * {L}({w})\ng = g.permute(0, 2, 1)\ng = {u}.transpose(1, 2) + {D}(g)\n"
+    "{v} = {G}(g).transpose(1, 2)",
+    "g = {w}.transpose(1, 2).mul(self.gain[:, None]) + {u}.transpose(1, 2)\n"
+    "{v} = {G}(g).transpose(1, 2)",
+    "{v} = {D}({L}({w})) / self.divisor\n{v} *= 2",
     "{v} = handed_over(self, {w})",
     "{v} = self.act3(self.group({w}))",
     "{v} = self.group({w})\nif FLAG:\n    {v} = F.silu({v}, inplace=True)",

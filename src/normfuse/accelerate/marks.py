@@ -19,6 +19,7 @@ NEARLY_NONE = 1e-12  # a rate that takes the dropout path and drops nothing
 PROTECTION, EXPOSED, RAW = "in_place", "exposed", "raw_access"
 RECOMPUTE = "recompute"  # it has a linear layer whose input backward can make again
 FORK = "fork"  # it has a norm whose backward can add the gradient of a residual
+DIVISOR = "divisor"  # it divides a linear layer's result by a setting of 1
 CALLED, DROPOUT = "called", "dropout"  # these are only noted
 
 
@@ -52,7 +53,7 @@ class Mark(tuple[str, ...]):
     met_a_mode = False  # whether the last forward went to stock for a function mode
 
     def __init__(self, kinds: Iterable[str] = ()) -> None:
-        self.is_for_backward = {PROTECTION, RECOMPUTE, FORK}.issuperset(self)  # and no more
+        self.is_for_backward = {PROTECTION, RECOMPUTE, FORK, DIVISOR}.issuperset(self)
         self.ran: dict[object, tuple[Finding, ...]] = {}  # what each site did last
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

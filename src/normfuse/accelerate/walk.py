@@ -85,6 +85,7 @@ def accelerate(
     wanted = {kind for kind, keyword in KEYWORDS.items() if flags[keyword]}
     wanted |= {marks.PROTECTION} if wanted else set()
     wanted |= {marks.RECOMPUTE} if norms or mlp else set()
+    wanted |= {marks.DIVISOR} if residuals else set()
     wanted |= {marks.FORK} if norms and residuals else set()
     changes: dict[nn.Module, tuple[str, set[str]]] = {}
 

@@ -132,11 +132,8 @@ def _of_module(plan: Plan, found: Callee, child: Child) -> Callee:
         return replace(found, role="linear")
     if child.forward in _CONVOLUTIONS:
         sizes = children.setting(plan, children.attribute(plan, child, "kernel_size"))
-        return (
-            replace(found, role="convolution")
-            if type(sizes) is tuple and {*sizes} == {1}
-            else found
-        )
+        is_pointwise = type(sizes) is tuple and {*sizes} == {1}
+        return replace(found, role="convolution") if is_pointwise else found
     if not children.is_leaf(plan, child):
         return _as_gate(plan, found, Code(child.forward, child), child.is_plain)
     if norms.is_likely(plan, child):
@@ -199,9 +196,8 @@ def _as_gate(plan: Plan, found: Callee, runs: Code, is_plain: bool) -> Callee:
     if found.child:
         module = plan.peek(found.value)
         named = (activations.NAME.search(type(each).__name__) for each in module.children())
-        if next(module.parameters(), None) is not None or not (
-            _activates(runs.function) or any(named)
-        ):
+        has_weights = next(module.parameters(), None) is not None
+        if has_weights or not (_activates(runs.function) or any(named)):
             return found
     return replace(found, role="gate", is_plain=is_plain, code=runs)
 

@@ -42,7 +42,7 @@ class Linear(NamedTuple):
 class Branch(Pending):
     """`dropout(function(linear(input)))`, where any of the three may be absent."""
 
-    TAKERS = frozenset(["call", "method", "sum", "product"])
+    TAKERS = frozenset(["call", "method", "logits", "sum", "product"])
 
     input: Dense
     linear: Linear | None = None
@@ -106,6 +106,8 @@ class Branch(Pending):
             plan.left(kind, "on a GPU, ReLU and dropout are left to torch")
         elif not (self.is_contiguous(plan) or self._is_channels_last(plan)):
             plan.left(kind, "its activation's input is not contiguous")
+        elif function == "silu" and not self._is_channels_last(plan) and self._is_narrow(plan):
+            plan.left(kind, "its SiLU's rows are too short for a kernel; try channels last")
         else:
             # torch's own GELU runs at memory speed. What is left to win is memory.
             operators = self.written[0].operators if function != "identity" else 0
@@ -113,6 +115,11 @@ class Branch(Pending):
             work = Work(operators, 0.3 * max(operators - 1, 0.03), saves)
             return plan.pays(kind, self.facts, work.plus(DROPOUT) if p else work, drops=p > 0)
         return False
+
+    def _is_narrow(self, plan: Plan) -> bool:
+        """As a small image's lines are."""
+        question = "{}[-1] < 32 and not {}.any_size"
+        return self.facts.ndim > 3 and plan.holds(question, self.facts.shape, plan.mark)
 
     def _is_channels_last(self, plan: Plan) -> bool:
         return self.function in SMOOTH and not self.linear and channels_last.holds(plan, self.input)
@@ -182,7 +189,7 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
 def _linear(plan: Plan, callee: Callee, x: Value) -> Operand | None:
     linear = _parameters(plan, callee, x)
     if linear and linear.bias and plan.goes_to(*Branch.TAKERS):
-        if (plan.wants("mlp") or plan.wants("residual")) and plan.dense(x):
+        if any(map(plan.wants, ("mlp", "residual", marks.DIVISOR))) and plan.dense(x):
             # One that does not accept x is called, and raises on its own line.
             return waiting_linear(plan, callee, x)
     if linear and callee.child and not callee.child.is_tracked:

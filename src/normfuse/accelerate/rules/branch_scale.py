@@ -2,20 +2,25 @@
 
 h = gate * self.fc(x)       h = Scaled(Branch(x, fc), gate)
 
-It also waits across the permute with which a block of convolutions puts its channels back.
+It also waits across the permute with which a block of convolutions puts its channels back. A
+linear layer's result is not divided by a setting of 1.
 """
 
 import ast
+import functools
 from dataclasses import dataclass, replace
 
 import torch
 
+from normfuse.accelerate import marks
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Facts, Operand, Pending, Plan
+from normfuse.accelerate.plan.sites import Decide
+from normfuse.accelerate.recognize import children
 from normfuse.accelerate.recognize.callees import Callee
 from normfuse.accelerate.rewrite.engine import Body
 from normfuse.accelerate.rewrite.links import Match
-from normfuse.accelerate.rules import scaled_sum
+from normfuse.accelerate.rules import head, scaled_sum
 from normfuse.accelerate.rules.branch import Branch, as_branch
 from normfuse.accelerate.rules.sums import KIND, Scaled, Sum
 
@@ -86,8 +91,22 @@ def _permute(plan: Plan, x: Operand, *dims: Value) -> Operand:
     return _Moved(replace(x.facts, shape=shape), x)
 
 
+def _quotient(otherwise: Decide, plan: Plan, x: Operand, divisor: Value) -> Operand:
+    """Nobody else holds a linear layer's result, so it can stand for its copy."""
+    if type(x) is Branch and x.linear and not x.holder:
+        if type(number := children.setting(plan, divisor)) in (int, float) and number == 1:
+            plan.fused(marks.DIVISOR)
+            return x
+    return otherwise(plan, x, divisor)
+
+
 def match(node: ast.expr, body: Body) -> Match | None:
     match node:
+        case ast.BinOp(_, ast.Div(), ast.Attribute(ast.Name(id=body.self))):
+            if found := head.match(node, body):  # it may also be a head's scale
+                return found._replace(
+                    decide=functools.partial(_quotient, found.decide), needs="any"
+                )
         case ast.Call(ast.Attribute(x, "permute"), [_, _, _, *_] as dims, []):
             order = [each.value if isinstance(each, ast.Constant) else None for each in dims]
             if order == [0, len(dims) - 1, *range(1, len(dims) - 1)]:

@@ -69,6 +69,8 @@ def added(
 def _has_rows(scale: tuple[int, ...], shape: tuple[int, ...], is_last: bool) -> bool:
     sizes = (1,) * (len(shape) - len(scale)) + tuple(scale)
     if is_last:
+        if {*sizes[2:]} != {1}:  # its own order could then decide the product's
+            return False
         sizes, shape = ((each[0], *each[2:], each[1]) for each in (sizes, shape))
     return shape[-1] > 1 and layout_for(sizes, shape) is not None
 
