@@ -11,7 +11,6 @@ from normfuse.ops.clamped_glu import ClampedGlu
 from normfuse.ops.gated import GatedNorm
 from normfuse.runtime import route
 from normfuse.runtime.activation import activate, gate_halves
-from normfuse.runtime.kernels import Kernel
 
 
 def activation(
@@ -25,12 +24,11 @@ def packed_glu(input: Tensor, *, function: str = "silu", gate_first: bool = True
 
 
 def clamped_glu(input: Tensor, **given: Any) -> Any:
-    options = ClampedGlu.Options(**given)
-    return Kernel(ClampedGlu, options, routed=True).run(input)
+    return route.run(clamped_glu, ClampedGlu, ClampedGlu.Options(**given), (input,))
 
 
 def scaled_add(input: Tensor, residual: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
-    return Kernel(ScaledAdd, ScaledAdd.Options(), routed=True).run(input, residual, bias, scale)
+    return route.run(scaled_add, ScaledAdd, ScaledAdd.Options(), (input, residual, bias, scale))
 
 
 # A model's own norm may add one to its weight, round early or return another dtype. These two
