@@ -46,7 +46,8 @@ find_package(tvm_ffi CONFIG REQUIRED)
 
 include_directories(csrc)
 add_library(normfuse_cpu MODULE csrc/binding/binding.cpp csrc/binding/dispatch.cpp
-  csrc/schedule/norms.cpp csrc/schedule/groups.cpp csrc/schedule/layers.cpp csrc/schedule/loss.cpp)
+  csrc/schedule/norms.cpp csrc/schedule/groups.cpp csrc/schedule/layers.cpp csrc/schedule/loss.cpp
+  csrc/schedule/transpose.cpp)
 set_target_properties(normfuse_cpu PROPERTIES SUFFIX .so)
 target_link_libraries(normfuse_cpu PRIVATE tvm_ffi::header)
 if(APPLE)
@@ -71,7 +72,8 @@ endif()
 
 # The kernels' one source, compiled into the namespace `isa` with that instruction set's flags.
 function(add_instruction_set isa)
-  add_library(${isa} OBJECT csrc/kernels/kernels.cpp csrc/kernels/group_kernels.cpp
+  add_library(${isa} OBJECT csrc/kernels/norm/float16.cpp csrc/kernels/norm/bfloat16.cpp
+    csrc/kernels/norm/float32.cpp csrc/kernels/kernels.cpp csrc/kernels/group_kernels.cpp
     csrc/kernels/layer_kernels.cpp csrc/kernels/loss_kernels.cpp csrc/kernels/scaled_kernels.cpp
     csrc/kernels/elementwise_kernels.cpp)
   string(TOUPPER ${isa} ISA)

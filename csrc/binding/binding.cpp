@@ -448,6 +448,20 @@ ffi::Function cross_entropy(Declaration& given) {
       });
 }
 
+// `input` is [samples, width, rows], and `y` is [samples, rows, width].
+ffi::Function transposed(Declaration& given) {
+  Options first = options_of(given), last = first;
+  first.layout = Layout::channels, last.layout = Layout::channels_last;
+  require(first.storage != Type::mixed, "storage", "be one type");
+  const Slot input = given.required("input"), y = given.required("y");
+  return bound(given, first, [=](const Kernels&, int threads, ffi::PackedArgs args, ffi::Any*) {
+    const Extent from = input.of(args).extent(first), to = y.of(args).extent(last);
+    require(from.samples == to.samples && from.rows == to.rows, "y", "have the input's sizes");
+    transpose(input.of(args).contiguous(from, first), y.of(args).contiguous(to, last), from.samples,
+              first.width, from.rows, threads);
+  });
+}
+
 ffi::String instruction_set_names() {
   std::string names;
   for (const InstructionSet& set : instruction_sets()) names += std::string(set.name) + " ";
@@ -482,6 +496,7 @@ NORMFUSE_EXPORT(bind_group_norm_forward, group_norm<false>)
 NORMFUSE_EXPORT(bind_group_norm_backward, group_norm<true>)
 NORMFUSE_EXPORT(bind_cross_entropy_forward, cross_entropy<false>)
 NORMFUSE_EXPORT(bind_cross_entropy_backward, cross_entropy<true>)
+NORMFUSE_EXPORT(bind_transpose, transposed)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(instruction_sets, instruction_set_names);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(threaded, threaded);
 

@@ -29,13 +29,8 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
     const RowMask mask = call.seed ? RowMask::of(call.seed, row) : RowMask{};
     const auto load = [&](Index column, auto extent) NORMFUSE_LAMBDA {
       if (backward && f == Function::identity) return Pack{};
-      S::prefetch(input, column + kAhead);
       const Pack z = S::load(input, column, extent);
       return call.bias.data ? z + S::load(call.bias, column, extent) : z;
-    };
-    const auto fetch = [&](Index column) NORMFUSE_LAMBDA {
-      if (backward) S::prefetch(dy, column + kAhead);
-      if (!backward || call.dinput.data) S::prefetch(output, column + kAhead);
     };
     const auto store = [&](Index column, auto extent, Curve a, Curve b) NORMFUSE_LAMBDA {
       Pack result{a.value, b.value};
@@ -47,23 +42,26 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
     if constexpr (f > Function::relu && kLanes < 16) {
       // In one loop, the formula's long chain would fill the processor's scheduler with
       // instructions that must wait. So each of its three steps has a loop over a few packs.
-      constexpr Index kRun = 512;  // columns
+      // Each loop fetches one tensor ahead, which keeps the memory busy throughout.
+      constexpr Index kRun = 128;  // columns
       constexpr bool exact = f == Function::gelu;
       const Smooth<f> curve{call.options.rate};
       alignas(64) float inputs[kRun], powers[kRun], inverses[kRun];
       for (Index first = 0; first < width; first += kRun) {
         const Index count = width - first < kRun ? width - first : kRun;
         sweep(0, count, [&](Index at, auto extent) NORMFUSE_LAMBDA {
+          if (backward) S::prefetch(dy, first + at + kAhead);
           const Pack z = load(first + at, extent);
           put(inputs + at, z), put(powers + at, {curve.exponent(z.a), curve.exponent(z.b)});
           if (exact) put(inverses + at, {curve.inverse(z.a), curve.inverse(z.b)});
         });
         for (Index at = 0; at < count; at += kPack) {
           const Pack exponent = get(powers + at);
-          fetch(first + at);
+          S::prefetch(input, first + at + kAhead);
           put(powers + at, {decay(exponent.a), decay(exponent.b)});
         }
         sweep(0, count, [&](Index at, auto extent) NORMFUSE_LAMBDA {
+          if (!backward || call.dinput.data) S::prefetch(output, first + at + kAhead);
           const Pack z = get(inputs + at), power = get(powers + at);
           const Pack u = get((exact ? inverses : powers) + at);
           store(first + at, extent, curve.from(z.a, power.a, u.a), curve.from(z.b, power.b, u.b));
@@ -71,8 +69,10 @@ void activate(const Activation& shared, Index begin, Index end, float* pending, 
       }
     } else {
       sweep(0, width, [&](Index column, auto extent) NORMFUSE_LAMBDA {
+        if (!backward || f != Function::identity) S::prefetch(input, column + kAhead);
+        if (backward) S::prefetch(dy, column + kAhead);
+        if (!backward || call.dinput.data) S::prefetch(output, column + kAhead);
         const Pack z = load(column, extent);
-        fetch(column);
         store(column, extent, evaluate<f>(z.a, call.options.rate),
               evaluate<f>(z.b, call.options.rate));
       });

@@ -21,7 +21,8 @@ struct Factors {
   static NORMFUSE_INLINE void places(Index column, Extent extent, Index width, Part part) {
     if constexpr (interleaved && !Extent::whole) {
       const int count = 2 * extent.count, first = count < kPack ? count : kPack;
-      part(0, 2 * column, Tail{first}), part(1, 2 * column + first, Tail{count - first});
+      part(0, 2 * column, Tail{first});
+      if (count > kPack) part(1, 2 * column + kPack, Tail{count - kPack});
     } else {
       part(0, interleaved ? 2 * column : column, extent);
       part(1, interleaved ? 2 * column + kPack : column + width, extent);
@@ -30,7 +31,7 @@ struct Factors {
 
   template <class Extent>
   static NORMFUSE_INLINE Factors load(Row row, Index column, Extent extent, Index width) {
-    Pack x[2];
+    Pack x[2] = {};
     places(column, extent, width,
            [&](int i, Index at, auto own) NORMFUSE_LAMBDA { x[i] = S::load(row, at, own); });
     if constexpr (!interleaved) return {x[0], x[1]};

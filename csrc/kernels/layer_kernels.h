@@ -6,6 +6,16 @@
 namespace normfuse::NORMFUSE_ISA {
 
 template <Type storage>
+void forward(const Forward& call, Index begin, Index end, Index tile, float* scratch);
+template <Type storage>
+void backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,
+              float* partials);
+template <Type storage>
+void forward_channels(const Forward& call, Index begin, Index end, Index block);
+template <Type storage>
+void backward_channels(const Backward& call, Index begin, Index end, Index block, float* scratch,
+                       float* partials);
+template <Type storage>
 void scaled_forward(const Forward& call, Index begin, Index end, Index tile, float* scratch);
 template <Type storage>
 void scaled_backward(const Backward& call, Index begin, Index end, Index tile, float* scratch,

@@ -15,6 +15,9 @@ Index stats_size(const Options& options, Index rows);
 // For save_output: see `recoverable` in normfuse/ops/norm.py.
 bool recoverable(const Kernels& kernels, const Options& options, Columns weight, Columns bias,
                  float least, float ratio);
+// From [samples, width, rows] to [samples, rows, width], both contiguous.
+void transpose(const Rows& from, const Rows& to, Index samples, Index width, Index rows,
+               int threads);
 void run(const Kernels& kernels, Forward& call, int threads);
 void run(const Kernels& kernels, Backward& call, int threads);
 void run(const Kernels& kernels, Activation call, int threads);

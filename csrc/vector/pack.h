@@ -1,7 +1,7 @@
 // A pack is the two vectors that a kernel handles in one step; and the loops over a row of packs.
 #pragma once
 
-#include "vector/vector.h"
+#include "vector/memory.h"
 
 namespace normfuse::NORMFUSE_ISA {
 
@@ -37,7 +37,7 @@ struct Whole {
 };
 struct Tail {
   static constexpr bool whole = false;
-  int count;
+  int count;  // from 1 to kPack
 };
 
 // Calls step(column, extent) for each pack of [begin, end).
@@ -58,6 +58,22 @@ NORMFUSE_INLINE void sweep_unrolled(Index width, Step step) {
   }
   if (column + kPack <= width) step(column, Whole{}, true), column += kPack;
   if (column < width) step(column, Tail{int(width - column)}, true);
+}
+
+// A width that is known to the compiler. Its loops are written out, and have no tail.
+template <Index width>
+struct Fixed {
+  constexpr operator Index() const { return width; }
+};
+
+template <Index width, class Step>
+NORMFUSE_INLINE void sweep(Index, Fixed<width>, Step step) {
+  for (Index column = 0; column < width; column += kPack) step(column, Whole{});
+}
+
+template <Index width, class Step>
+NORMFUSE_INLINE void sweep_unrolled(Fixed<width> end, Step step) {
+  sweep(0, end, step);
 }
 
 // Moves `pending` into `total` and leaves behind what that rounded away, as in Kahan's summation.
@@ -103,6 +119,19 @@ NORMFUSE_INLINE Pack sum_row(Index width, Step step) {
     carry(total, pending);
     if (end == width) return total;
   }
+}
+
+template <Index width, class Step>
+NORMFUSE_INLINE Pack sum_row(Fixed<width>, Step step) {
+  static_assert(width == kPack || width == 2 * kPack);
+  Pack first{}, second{};
+  step(0, Whole{}, first, second);
+  if constexpr (width > kPack) {
+    Pack first_odd{}, second_odd{};
+    step(kPack, Whole{}, first_odd, second_odd);
+    first = first + first_odd, second = second + second_odd;
+  }
+  return {first.a + first.b, second.a + second.b};
 }
 
 }  // namespace normfuse::NORMFUSE_ISA

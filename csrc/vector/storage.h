@@ -72,7 +72,7 @@ NORMFUSE_INLINE const Rows& factors_of(const Call& call) {
 // widening is then one shift and one mask. Their NaNs come from bfloat16 values, from arithmetic or
 // from prepare(), so none has a payload that rounding could carry into the sign.
 template <Type storage>
-struct Storage {
+struct StorageOf {
   static constexpr bool kFloat32 = storage == Type::float32;
   static constexpr bool kHasForms = kSpecialised && storage != Type::mixed;
   static constexpr bool kSplit = storage == Type::bfloat16;
@@ -91,13 +91,20 @@ struct Storage {
   template <class Extent>
   static NORMFUSE_INLINE Pack load(Row row, Index column, Extent extent) {
     const char* at = row.data + column * size_of(resolve(row.type));
-    const int first = extent.count, second = extent.count - kLanes;
-    if constexpr (kSplit) return widen_pairs(read<Bits>(at, 2 * first));
     if (resolve(row.type) == Type::float32) {
-      return {read<Vec>(at, 4 * first), read<Vec>(at + sizeof(Vec), 4 * second)};
+      if constexpr (Extent::whole) return {read<Vec>(at), read<Vec>(at + sizeof(Vec))};
+      return {read_floats(at, extent.count), read_floats(at + sizeof(Vec), extent.count - kLanes)};
     }
-    return {widen(read<Halves>(at, 2 * first), row.type),
-            widen(read<Halves>(at + sizeof(Halves), 2 * second), row.type)};
+    if constexpr (!Extent::whole) {
+      const Bits all = read_halves(at, extent.count);
+      if constexpr (kSplit) return widen_pairs(all);
+      return {widen(half_of<0>(all), row.type), widen(half_of<1>(all), row.type)};
+    } else if constexpr (kSplit) {
+      return widen_pairs(read<Bits>(at));
+    } else {
+      return {widen(read<Halves>(at), row.type),
+              widen(read<Halves>(at + sizeof(Halves)), row.type)};
+    }
   }
 
   // Returns the values as they were stored.
@@ -105,25 +112,30 @@ struct Storage {
   static NORMFUSE_INLINE Pack store(Row row, Index column, Extent extent, Pack x) {
     char* at = row.data + column * size_of(resolve(row.type));
     const auto emit = [&](auto... parts) NORMFUSE_LAMBDA {
-      int bytes = extent.count * size_of(resolve(row.type));
-      if (Extent::whole && row.stream) {
+      if (row.stream) {
         ((stream(at, parts), at += sizeof(parts)), ...);
       } else {
-        ((write(at, parts, bytes), at += sizeof(parts), bytes -= sizeof(parts)), ...);
+        ((write(at, parts), at += sizeof(parts)), ...);
       }
     };
     if constexpr (kSplit) {
       const Bits pairs = round_to_pairs(x.a, x.b);
-      emit(pairs);
+      Extent::whole ? emit(pairs) : write_halves(at, pairs, extent.count);
       return widen_pairs(pairs);
     }
-    if (resolve(row.type) == Type::float32) {
-      emit(x.a, x.b);
-      return x;
+    if (resolve(row.type) != Type::float32) {
+      const Halves a = narrow(x.a, row.type), b = narrow(x.b, row.type);
+      Extent::whole ? emit(a, b) : write_halves(at, joined(a, b), extent.count);
+      return {widen(a, row.type), widen(b, row.type)};
     }
-    const Halves a = narrow(x.a, row.type), b = narrow(x.b, row.type);
-    emit(a, b);
-    return {widen(a, row.type), widen(b, row.type)};
+    if (Extent::whole) {
+      emit(x.a, x.b);
+    } else if (extent.count <= kLanes) {  // a masked store is slow on some processors
+      write_floats(at, x.a, extent.count);
+    } else {
+      write(at, x.a), write_floats(at + sizeof(Vec), x.b, extent.count - kLanes);
+    }
+    return x;
   }
 
   // Stores the low byte of each of a pack's lanes.
@@ -172,10 +184,10 @@ struct Storage {
   }
 
   // The same for the next tile of rows this wide. Wide ones would push the present tile and the
-  // parameters out of L1, so they stop in L2.
+  // parameters out of L1, so they stop in L2. With short vectors all do: the test costs more.
   static NORMFUSE_INLINE void prefetch_tile(Row row, Index column, Index width, bool even = true) {
     const Index size = size_of(resolve(row.type));
-    if (width < kWideRow) return prefetch(row, column, even);
+    if (kLanes > 8 && width < kWideRow) return prefetch(row, column, even);
     if (even || kPack * size >= 64) __builtin_prefetch(row.data + column * size, 0, 2);
     if (kPack * size > 64) __builtin_prefetch(row.data + column * size + 64, 0, 2);
   }
@@ -213,7 +225,7 @@ struct Storage {
       if (parameter.type == storage) {
         x = load(row, 0, extent);
       } else {
-        x = Storage<Type::mixed>::load(row, 0, extent);
+        x = StorageOf<Type::mixed>::load(row, 0, extent);
         x = {clear_nan_payloads(x.a), clear_nan_payloads(x.b)};
         if constexpr (kSplit) {
           x = {shuffle(x.a, x.b, [](int i) { return 2 * i; }),
@@ -231,7 +243,7 @@ struct Storage {
       x = {shuffle(x.a, x.b, [](int i) { return i / 2 + i % 2 * kLanes; }),
            shuffle(x.a, x.b, [](int i) { return (i + kLanes) / 2 + i % 2 * kLanes; })};
     }
-    Storage<Type::mixed>::store(Row{gradient.data, gradient.type, false}, column, extent, x);
+    StorageOf<Type::mixed>::store(Row{gradient.data, gradient.type, false}, column, extent, x);
   }
 
  private:
@@ -246,5 +258,9 @@ struct Storage {
     return __builtin_convertvector(round_to_high_half(clear_nan_payloads(x)) >> 16, Halves);
   }
 };
+
+// Beside the baseline's conversion of float16, testing a type costs nothing.
+template <Type storage>
+using Storage = StorageOf<!kSpecialised && storage == Type::float16 ? Type::mixed : storage>;
 
 }  // namespace normfuse::NORMFUSE_ISA

@@ -1,4 +1,4 @@
-// The vector type, and everything that differs between instruction sets.
+// The vector type, its arithmetic and its conversions, for each instruction set.
 #pragma once
 
 #include <cstring>
@@ -31,10 +31,13 @@ constexpr int kLanes = 4;
 #endif
 
 // Whether usual calls get loops of their own. The baseline's would double the time of a build.
+// For the same reason, it calls one copy of what takes it dozens of instructions.
 #if defined(NORMFUSE_BASELINE)
 constexpr bool kSpecialised = false;
+#define NORMFUSE_SHARED inline __attribute__((noinline))
 #else
 constexpr bool kSpecialised = true;
+#define NORMFUSE_SHARED NORMFUSE_INLINE
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -171,87 +174,34 @@ NORMFUSE_INLINE Vec sqrt(Vec x) {
   return x;
 }
 
-// ---- Memory
-
-// Copies an even number of bytes under `size`, in a few moves where memcpy would be a call.
-template <int size>
-NORMFUSE_INLINE void copy_under(char* to, const char* from, int bytes) {
-  if constexpr (size > 2) {
-    if (bytes & (size / 2)) {
-      std::memcpy(to, from, size / 2);
-      to += size / 2, from += size / 2;
-    }
-    copy_under<size / 2>(to, from, bytes);
-  }
-}
-
-// Reads the first `bytes` of a vector, and touches no memory after them. The rest is zero.
-template <class V>
-NORMFUSE_INLINE V read(const char* from, int bytes = sizeof(V)) {
-  V value{};
-  if (bytes >= int{sizeof(V)}) {
-    std::memcpy(&value, from, sizeof(V));
-  } else if (bytes > 0) {
-#if defined(NORMFUSE_AVX512)
-    const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
-    std::memcpy(&value, &wide, sizeof(V));
-#elif defined(NORMFUSE_AVX2)
-    // Loading a vector from a buffer that was just filled in pieces would stall.
-    Ints wide =
-        (Ints)_mm256_maskload_epi32((const int*)from, (__m256i)(lane_numbers() < bytes / 4));
-    if (bytes & 2) {
-      std::uint16_t last;
-      std::memcpy(&last, from + bytes - 2, 2);
-      wide |= (lane_numbers() == bytes / 4) & int{last};
-    }
-    std::memcpy(&value, &wide, sizeof(V));
-#else
-    char buffer[sizeof(V)] = {};
-    copy_under<sizeof(V)>(buffer, from, bytes);
-    std::memcpy(&value, buffer, sizeof(V));
-#endif
-  }
-  return value;
-}
-
-template <class V>
-NORMFUSE_INLINE void write(char* to, V value, int bytes = sizeof(V)) {
-  if (bytes >= int{sizeof(V)}) {
-    std::memcpy(to, &value, sizeof(V));
-  } else if (bytes > 0) {
-#if defined(NORMFUSE_AVX512)
-    __m512i wide{};
-    std::memcpy(&wide, &value, sizeof(V));
-    _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, wide);
-#else
-    char buffer[sizeof(V)];
-    std::memcpy(buffer, &value, sizeof(V));
-    copy_under<sizeof(V)>(to, buffer, bytes);
-#endif
-  }
-}
-
-// An aligned write that does not first read the cache line. finish_streams() must follow.
-template <class V>
-NORMFUSE_INLINE void stream(char* to, V value) {
-#if defined(NORMFUSE_AVX512) || defined(NORMFUSE_AVX2)
-  if constexpr (sizeof(V) == 16) _mm_stream_si128((__m128i*)to, (__m128i)value);
-  if constexpr (sizeof(V) == 32) _mm256_stream_si256((__m256i*)to, (__m256i)value);
-#else
-  write(to, value);
-#endif
-#if defined(NORMFUSE_AVX512)
-  if constexpr (sizeof(V) == 64) _mm512_stream_si512((__m512i*)to, (__m512i)value);
-#endif
-}
-
-NORMFUSE_INLINE void finish_streams() {
-#if defined(NORMFUSE_AVX512) || defined(NORMFUSE_AVX2)
-  _mm_sfence();
-#endif
-}
-
 // ---- Conversions. Narrowing rounds to nearest even.
+
+template <int which>
+NORMFUSE_INLINE Halves half_of(Bits x) {
+#if defined(NORMFUSE_AVX512)
+  return (Halves)_mm512_maskz_extracti64x4_epi64(0xFF, (__m512i)x, which);
+#elif defined(NORMFUSE_AVX2)
+  return (Halves)_mm256_extracti128_si256((__m256i)x, which);
+#else
+  Halves half;
+  std::memcpy(&half, (const char*)&x + which * sizeof(half), sizeof(half));
+  return half;
+#endif
+}
+
+NORMFUSE_INLINE Bits joined(Halves low, Halves high) {
+#if defined(NORMFUSE_AVX512)
+  return (Bits)_mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512((__m256i)low), (__m256i)high,
+                                        1);
+#elif defined(NORMFUSE_AVX2)
+  return (Bits)_mm256_set_m128i((__m128i)high, (__m128i)low);
+#else
+  const Halves both[] = {low, high};
+  Bits x;
+  std::memcpy(&x, both, sizeof(x));
+  return x;
+#endif
+}
 
 NORMFUSE_INLINE Bits zero_extend(Halves halves) {
 #if defined(NORMFUSE_AVX512)
@@ -280,7 +230,7 @@ NORMFUSE_INLINE Halves low_bytes(Bits a, Bits b) {
 #endif
 }
 
-NORMFUSE_INLINE Vec from_float16(Halves halves) {
+NORMFUSE_SHARED Vec from_float16(Halves halves) {
 #if defined(NORMFUSE_AVX512)
   return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)halves);
 #elif defined(NORMFUSE_AVX2)
@@ -296,7 +246,7 @@ NORMFUSE_INLINE Vec from_float16(Halves halves) {
 #endif
 }
 
-NORMFUSE_INLINE Halves to_float16(Vec x) {
+NORMFUSE_SHARED Halves to_float16(Vec x) {
 #if defined(NORMFUSE_AVX512)
   return (Halves)_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(NORMFUSE_AVX2)

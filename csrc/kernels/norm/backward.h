@@ -128,7 +128,8 @@ class BackwardKernel {
 
   template <class Form>
   static NORMFUSE_PASS void take_means(const Backward& call, Gradients& tile) {
-    const Index width = Width::of(call.options), first = tile.first;
+    const auto width = Width::of(call.options);
+    const Index first = tile.first;
     const Rows dys = call.dy, saveds = call.saved, dinputs = call.dinput;
     const bool fetches = call.far && dinputs.data && !dinputs.stream;  // the lines to overwrite
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
@@ -161,9 +162,9 @@ class BackwardKernel {
       tile.template set_sums<center>(r, sum_row(width, step));
     }
     for (int r = 0; r < tile.count; r += kLanes) {
-      if (center) write((char*)(tile.mean_g + r), sum_each(tile.totals + r) / float(width));
+      if (center) write((char*)(tile.mean_g + r), sum_each(tile.totals + r) / float(Index{width}));
       if (scaled && !call.options.center) write((char*)(tile.mean_g + r), Vec{});
-      write((char*)(tile.minus_mean_gn + r), sum_each(tile.products + r) / -float(width));
+      write((char*)(tile.minus_mean_gn + r), sum_each(tile.products + r) / -float(Index{width}));
     }
   }
 
@@ -185,7 +186,8 @@ class BackwardKernel {
                                           bool fresh, float* totals) {
     constexpr bool usual = Form::usual;
     const Options options = call.options;
-    const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
+    const auto width = Width::of(options);
+    const Index first = tile.first, ahead = tile.ahead;
     const Columns weight = Form::parameter(call.weight), bias = call.bias;
     const float* shares = tile.shares;
     const bool recovers = (saves_n || scaled) && !usual && options.saved == Saved::y;
@@ -201,89 +203,97 @@ class BackwardKernel {
     const bool sums_rows = scaled && !usual && dinput_scale.scalars;
     for (int r = 0; sums_rows && r < tile.count; ++r) tile.totals[r] = tile.products[r] = Vec{};
 
-    // Takes the tile `count` rows at a time.
-    const auto columns = [&](int count, bool drops, bool has_dresidual) NORMFUSE_LAMBDA {
-      const auto step = [&](int from, Index column, auto extent) NORMFUSE_LAMBDA {
-        const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
-        Pack sums[kScaledSums] = {}, origin{}, inverse{};
-        if (recovers) inverse = {1 / gain.a, 1 / gain.b};
-        if (recovers && bias.data) origin = S::load(bias, column, extent);
+    // One pack of `count` rows. A loop in which the flags are constant keeps all in registers.
+    const auto step = [&](int from, int count, Index column, auto extent, bool drops,
+                          bool has_dresidual, bool has_dh, bool sums_dinput) NORMFUSE_LAMBDA {
+      const Pack gain = usual || weight.data ? S::load(weight, column, extent) : both(1);
+      Pack sums[kScaledSums] = {}, origin{}, inverse{};
+      if (recovers) inverse = {1 / gain.a, 1 / gain.b};
+      if (recovers && bias.data) origin = S::load(bias, column, extent);
 #pragma GCC unroll 1
-        for (int r = from; r < from + count; ++r) {
-          const Index row = first + r;
-          S::prefetch_tile(row_of(dys, row + ahead), column, width);
-          S::prefetch_tile(row_of(saveds, row + ahead), column, width);
-          const Pack incoming = S::load(row_of(dys, row), column, extent);
-          const Pack saved = S::load(row_of(saveds, row), column, extent);
-          Gated gate{};
-          if constexpr (gated) {
-            S::prefetch_tile(row_of(factors, row + ahead), column, width);
-            gate = evaluate(options.function, S::load(row_of(factors, row), column, extent),
-                            get(shares + r * padded(width) + column));
-          }
-          const Pack dy = gated && !gates_first ? incoming * gate.value : incoming;
-          Pack n = normalizer<Form>(tile, r)(gates_first ? saved * gate.value : saved);
-          if (recovers) n = (n - origin) * inverse;
-          sums[kWeightSum] = fma(dy, usual ? n : S::rounded(n, options.rounding), sums[kWeightSum]);
-          if (center || !usual) sums[kBiasSum] = sums[kBiasSum] + dy;
-          if (!usual && !needs_dh) continue;
+      for (int r = from; r < from + count; ++r) {
+        const Index row = first + r;
+        S::prefetch_tile(row_of(dys, row + ahead), column, width);
+        S::prefetch_tile(row_of(saveds, row + ahead), column, width);
+        const Pack incoming = S::load(row_of(dys, row), column, extent);
+        const Pack saved = S::load(row_of(saveds, row), column, extent);
+        Gated gate{};
+        if constexpr (gated) {
+          S::prefetch_tile(row_of(factors, row + ahead), column, width);
+          gate = evaluate(options.function, S::load(row_of(factors, row), column, extent),
+                          get(shares + r * padded(width) + column));
+        }
+        const Pack dy = gated && !gates_first ? incoming * gate.value : incoming;
+        Pack n = normalizer<Form>(tile, r)(gates_first ? saved * gate.value : saved);
+        if (recovers) n = (n - origin) * inverse;
+        sums[kWeightSum] = fma(dy, usual ? n : S::rounded(n, options.rounding), sums[kWeightSum]);
+        if (center || !usual) sums[kBiasSum] = sums[kBiasSum] + dy;
+        if (!usual && !needs_dh) continue;
 
-          const Pack g = center ? dy * gain - both(tile.mean_g[r]) : dy * gain;
-          Pack dh = fma(n, both(tile.minus_mean_gn[r]), g) *
-                    both(scaled ? tile.own_rstd[r] : tile.rstd[r]);
-          if (may_add && !(saves_n && usual) && dhs.data) {
-            S::prefetch_tile(row_of(dhs, row + ahead), column, width);
-            dh = dh + S::load(row_of(dhs, row), column, extent);
-          }
-          if (may_add && has_dresidual) {
-            S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
-          }
-          if (gated && (usual || dfactors.data)) {
-            const Pack dfactor = gates_first ? dh * saved : incoming * gain * n;
-            S::store(row_of(dfactors, row), column, extent, dfactor * gate.slope);
-          }
-          if (gates_first) dh = dh * gate.value;
-          if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
-          if (scaled && inputs.data) {
-            S::prefetch_tile(row_of(inputs, row + ahead), column, width);
-            Pack branch = S::load(row_of(inputs, row), column, extent);
-            if (!usual && input_bias.data)
-              branch = branch + get((const float*)input_bias.data + column);
-            sums[kInputScaleSum] = fma(dh, branch, sums[kInputScaleSum]);
-            if (!usual && dinput_scale.elements.data) {
-              S::store(row_of(dinput_scale.elements, row), column, extent, dh * branch);
-            } else if (sums_rows) {
-              tile.products[r] += fma(dh.a, branch.a, dh.b * branch.b);
-              carry(tile.totals[r], tile.products[r]);
-            }
-          }
-          if (scaled) dh = dh * load_input_scale<S>(input_scale, numbering, row, column, extent);
-          if (usual || dinputs.data)
-            S::store(Form::output(row_of(dinputs, row)), column, extent, dh);
-          sums[kInputBiasSum] = sums[kInputBiasSum] + dh;
+        const Pack g = center ? dy * gain - both(tile.mean_g[r]) : dy * gain;
+        Pack dh =
+            fma(n, both(tile.minus_mean_gn[r]), g) * both(scaled ? tile.own_rstd[r] : tile.rstd[r]);
+        if (has_dh) {
+          S::prefetch_tile(row_of(dhs, row + ahead), column, width);
+          dh = dh + S::load(row_of(dhs, row), column, extent);
         }
-        for (int sum = 0; sum < sum_count; ++sum) {
-          float* at = totals + sum * padded(width) + column;
-          if (wanted[sum]) put(at, fresh ? sums[sum] : get(at) + sums[sum]);
+        if (may_add && has_dresidual) {
+          S::store(row_of(dresiduals, row), column, extent, dh * both(options.alpha));
         }
-      };
-      for (int from = 0, end = tile.count; from < end; from += count, fresh = false) {
-        sweep(0, width, [&](Index at, auto extent) NORMFUSE_LAMBDA { step(from, at, extent); });
+        if (gated && (usual || dfactors.data)) {
+          const Pack dfactor = gates_first ? dh * saved : incoming * gain * n;
+          S::store(row_of(dfactors, row), column, extent, dfactor * gate.slope);
+        }
+        if (gates_first) dh = dh * gate.value;
+        if (drops) dh = dh * tile.masks[r].template factors<S>(column, options);
+        if (scaled && inputs.data) {
+          S::prefetch_tile(row_of(inputs, row + ahead), column, width);
+          Pack branch = S::load(row_of(inputs, row), column, extent);
+          if (!usual && input_bias.data)
+            branch = branch + get((const float*)input_bias.data + column);
+          sums[kInputScaleSum] = fma(dh, branch, sums[kInputScaleSum]);
+          if (!usual && dinput_scale.elements.data) {
+            S::store(row_of(dinput_scale.elements, row), column, extent, dh * branch);
+          } else if (sums_rows) {
+            tile.products[r] += fma(dh.a, branch.a, dh.b * branch.b);
+            carry(tile.totals[r], tile.products[r]);
+          }
+        }
+        if (scaled) dh = dh * load_input_scale<S>(input_scale, numbering, row, column, extent);
+        if (usual || dinputs.data) S::store(Form::output(row_of(dinputs, row)), column, extent, dh);
+        if (sums_dinput) sums[kInputBiasSum] = sums[kInputBiasSum] + dh;
+      }
+      for (int sum = 0; sum < sum_count; ++sum) {
+        float* at = totals + sum * padded(width) + column;
+        if (sum == kInputBiasSum ? sums_dinput && wanted[sum] : wanted[sum])
+          put(at, fresh ? sums[sum] : get(at) + sums[sum]);
       }
     };
+    const bool drops = may_add && !(usual && !saves_n) && call.seed;
+    const bool has_dresidual = usual && !scaled ? drops : may_add && dresiduals.data;
+    const bool has_dh = may_add && !(saves_n && usual) && dhs.data;
+    const bool sums_dinput = may_add && wanted[kInputBiasSum];
+    const Index whole = width & -kPack;
     const int count = call.by_rows ? 1 : tile.count;
-    if constexpr (!usual) {
-      columns(count, may_add && call.seed, dresiduals.data);
-    } else if constexpr (scaled) {
-      columns(count, false, dresiduals.data);
-    } else if constexpr (gated) {
-      columns(count, false, false);
-    } else if (saves_n && call.seed) {
-      columns(count, true, true);
-    } else if (std::is_same_v<Width, AnyWidth> && count == 1) {
-      columns(1, false, false);  // with no loop over rows
-    } else {
-      columns(count, false, false);
+    for (int from = 0, end = tile.count; from < end; from += count, fresh = false) {
+      const auto packs = [&](int count, auto... flags) NORMFUSE_LAMBDA {
+        for (Index at = 0; at < whole; at += kPack) step(from, count, at, Whole{}, flags...);
+      };
+      if constexpr (!usual || scaled || gated) {
+        packs(count, drops, has_dresidual, has_dh, sums_dinput);
+      } else if (saves_n && drops) {
+        packs(count, true, true, false, true);
+      } else if (std::is_same_v<Width, AnyWidth> && count == 1) {
+        packs(1, false, false, has_dh, true);  // with no loop over rows
+      } else if (!saves_n && !has_dh && !sums_dinput) {
+        packs(count, false, false, false, false);
+      } else {
+        packs(count, false, false, has_dh, true);
+      }
+      if constexpr (std::is_same_v<Width, AnyWidth>) {
+        const Tail tail{int(width - whole)};
+        if (tail.count) step(from, count, whole, tail, drops, has_dresidual, has_dh, sums_dinput);
+      }
     }
     for (int r = 0; sums_rows && r < tile.count; ++r) {
       dinput_scale.scalars[number_of(numbering, first + r)] = sum_of(tile.totals[r]);

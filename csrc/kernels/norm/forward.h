@@ -110,7 +110,8 @@ class ForwardKernel {
   template <class Form>
   static NORMFUSE_PASS void measure(const Forward& call, Tile& tile, float* scratch) {
     const Options options = call.options;
-    const Index width = Width::of(options), first = tile.first;
+    const auto width = Width::of(options);
+    const Index first = tile.first;
     const Rows inputs = call.input, residuals = call.residual, gates = call.gate, hs = call.h;
     const Columns input_bias = Form::parameter(call.input_bias);
     const InputScale input_scale = call.input_scale;
@@ -162,7 +163,7 @@ class ForwardKernel {
   // Statistics for the kLanes rows from `r` on, a lane each. Returns whether any row has a shift.
   static NORMFUSE_INLINE bool take_stats(const Forward& call, Tile& tile, int r,
                                          const float* scratch) {
-    const float width = Width::of(call.options);
+    const float width = Index{Width::of(call.options)};
     Vec shift{}, offset{}, variance;
     // True division keeps the offset and the variance exact for a constant row.
     const auto take_moments = [&]() NORMFUSE_LAMBDA {
@@ -186,7 +187,7 @@ class ForwardKernel {
 
   static NORMFUSE_PASS void measure_shifted(const Forward& call, Tile& tile, int r,
                                             const float* scratch, float shift) {
-    const Index width = Width::of(call.options);
+    const auto width = Width::of(call.options);
     const Row h = row_of(add ? call.h : call.input, tile.first + r);
     const auto step = [&](Index column, auto extent, Pack& total, Pack& energy) NORMFUSE_LAMBDA {
       const Pack c =
@@ -201,7 +202,8 @@ class ForwardKernel {
   static NORMFUSE_PASS void normalize(const Forward& call, const Tile& tile, float* scratch) {
     constexpr bool quantizes = std::is_same_v<Form, QuantizingForm>;
     const Options options = call.options;
-    const Index width = Width::of(options), first = tile.first, ahead = tile.ahead;
+    const auto width = Width::of(options);
+    const Index first = tile.first, ahead = tile.ahead;
     const Rows inputs = call.input, residuals = call.residual, ns = call.n, ys = call.y;
     const Columns weight = Form::parameter(call.weight), bias = Form::parameter(call.bias);
     const Rows factors = factors_of(call), shifts = call.shift;

@@ -11,7 +11,7 @@ struct AnyWidth {
   static NORMFUSE_INLINE Index of(const Options& options) { return options.width; }
 };
 struct Width16 {
-  static NORMFUSE_INLINE Index of(const Options&) { return 16; }
+  static NORMFUSE_INLINE Fixed<16> of(const Options&) { return {}; }
 };
 
 // Whether subtracting the offset squared has cancelled too much of the variance.
@@ -79,7 +79,8 @@ class Tile {
     for (int plane = 0; plane < (means ? 3 : 1); ++plane) {
       for (int r = 0; r < count; r += kLanes) {
         const Vec values = read<Vec>((const char*)(planes[plane] + r));
-        write((char*)(stats + plane * rows + first + r), values, 4 * (count - r));
+        char* to = (char*)(stats + plane * rows + first + r);
+        count - r < kLanes ? write_floats(to, values, count - r) : write(to, values);
       }
     }
   }
@@ -90,7 +91,7 @@ class Tile {
     for (int r = 0; r < count; r += kLanes) {
       const auto plane = [&](int index) NORMFUSE_LAMBDA {
         if (index > 0 && !means) return Vec{};
-        return read<Vec>((const char*)(stats + index * rows + first + r), 4 * (count - r));
+        return read_floats((const char*)(stats + index * rows + first + r), count - r);
       };
       const Vec shifts = plane(1);
       set_stats(r, plane(0), shifts, plane(2));

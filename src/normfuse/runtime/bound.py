@@ -123,10 +123,11 @@ class BoundCall(Call):
     def _readable(self, tensor: Tensor) -> Tensor:
         if self._strided:
             return as_dense_rows(tensor)
+        copy = backends.module("cpu").contiguous if self.backend == "cpu" else Tensor.contiguous
         if not self._folded:
-            return as_rows(tensor)
+            return as_rows(tensor, copy)
         batched = self.operation.layout in ("samples", "groups")  # which have two strides
-        return tensor if batched and tensor.stride(-1) == 1 else tensor.contiguous()
+        return tensor if batched and tensor.stride(-1) == 1 else copy(tensor)
 
     # ---- Backward
 

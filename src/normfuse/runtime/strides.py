@@ -1,5 +1,7 @@
 """Strides: which layouts the kernels read in place, and when two tensors share memory."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,14 +16,14 @@ def as_elementwise(y: Tensor, x: Tensor) -> Tensor:
     return y if ordered.is_contiguous() else ordered.copy_(y)
 
 
-def as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor, contiguous: Callable[[Tensor], Tensor]) -> Tensor:
     """The tensor itself if it has a row stride, or else the smallest copy that has one."""
     if tensor.is_contiguous() or row_stride(tensor) is not None:
         return tensor
     # One row repeated, as the gradient of a sum is.
     if tensor.numel() > tensor.shape[-1] and not any(tensor.stride()[:-1]):
         return tensor[(0,) * (tensor.ndim - 1)].contiguous().expand(tensor.shape)
-    return tensor.contiguous()
+    return contiguous(tensor)
 
 
 def as_dense_rows(tensor: Tensor) -> Tensor:

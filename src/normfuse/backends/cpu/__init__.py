@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from normfuse.backends.cpu import library
 from normfuse.backends.errors import UnavailableError
@@ -12,6 +13,7 @@ from normfuse.ops.declaration import Launcher, Operation
 from normfuse.ops.norm import Norm
 
 _NARROW = 16  # such a row would leave half of an AVX-512 step empty, and runs faster on AVX2
+_FEWEST_TRANSPOSED = 1 << 15  # elements, from which that pays for its Python
 
 
 def describe(device: torch.device) -> str:
@@ -35,6 +37,19 @@ def recoverable(operation: Norm) -> Launcher:
     if len(operation.columns) == 1:
         return kernel
     return lambda *both: kernel(*[t if t is None else flat.to_rows(t, "column") for t in both])
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """`tensor.contiguous()`, and quicker where the last dimension comes second in memory."""
+    is_large = tensor.ndim > 2 and tensor.numel() >= _FEWEST_TRANSPOSED and tensor.is_cpu
+    if not is_large or tensor.is_contiguous() or not (x := tensor.movedim(-1, 1)).is_contiguous():
+        return tensor.contiguous()
+    loaded, (samples, width) = library.load(), x.shape[:2]
+    y = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    options = "isa", loaded.isa, "width", width, "storage", str(y.dtype)
+    transpose = loaded.module.bind_transpose("input,y,threads", *options)
+    transpose(x.view(samples, width, -1), y.view(samples, -1, width), torch.get_num_threads())
+    return y
 
 
 def _kernel(

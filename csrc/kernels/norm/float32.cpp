@@ -1,0 +1,5 @@
+#include "kernels/norm/variants.h"
+
+namespace normfuse::NORMFUSE_ISA {
+NORMFUSE_INSTANTIATE(Type::float32)
+}  // namespace normfuse::NORMFUSE_ISA
