@@ -58,6 +58,18 @@ def mixed(q, k, cos, sin):
     return whole(q + k * 0.001, k, cos, sin)
 
 
+def with_a_positional_alpha(q, k, cos, sin):
+    cos, sin = cos[:, None], sin[:, None]
+    return tuple(torch.add(x * cos, 2, swapped(x) * sin) for x in (q, k))
+
+
+def with_an_attribute(q, k, cos, sin):
+    return whole(q, k, cos * getattr(with_an_attribute, "scale", 1), sin)
+
+
+with_an_attribute.scale = 2
+
+
 def scaled(q, k, cos, sin):
     return whole(q, k, cos * 1.001, sin)
 
@@ -131,6 +143,8 @@ def test_a_helper_and_the_norm_before_it_are_one_kernel(function, norm, inputs, 
         stops_the_gradient,
         mixed,
         rounded,
+        pytest.param(with_a_positional_alpha, marks=pytest.mark.filterwarnings("ignore:This over")),
+        with_an_attribute,
     ],
 )
 def test_what_only_looks_like_one_is_called(function, inputs, monkeypatch, calls):
@@ -173,6 +187,55 @@ def test_half_width_tables_of_another_half_type_than_autocasts(inputs, monkeypat
     (stock, fused), (x, cos, sin) = pair(Attention()), inputs
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(fused(x, cos.half(), sin.half()), stock(x, cos.half(), sin.half()))
+    assert calls["rotary"] == 2
+
+
+@torch.autocast("cpu", enabled=False)
+def joins_its_tables(q, k, cos, sin):
+    return whole(q, k, *(torch.cat([t[..., :4].half()] * 2, -1) for t in (cos, sin)))
+
+
+def joins_its_parts(q, k, cos, sin):
+    turned = whole(q[..., 4:].float(), k[..., 4:].float(), cos[..., :4], sin[..., :4])
+    return tuple(torch.cat([x[..., :4].float(), y], -1).half() for x, y in zip((q, k), turned))  # noqa: B905
+
+
+@pytest.mark.parametrize("function", [joins_its_tables, joins_its_parts])
+def test_what_autocast_would_refuse_to_join(function, inputs, monkeypatch):
+    use(monkeypatch, function)
+    stock, fused = pair(Attention())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(fused(*inputs), stock(*inputs), rtol=0.05, atol=0.1)
+
+
+def test_one_tensor_for_both(inputs, monkeypatch):
+    class Model(Attention):
+        def forward(self, q, k, cos, sin):
+            return helper(q, k, cos, sin)
+
+    def once(q, k, cos, sin):
+        return whole(q, k, cos, sin)[:1] * 2 if k is q else whole(q, k, sin, cos)
+
+    use(monkeypatch, once)
+    (stock, fused), (q, k) = pair(Model()), torch.randn(2, 3, 2, 10, 8)
+    for other in (k, q):
+        assert_close(fused(q, other, *inputs[1:]), stock(q, other, *inputs[1:]))
+
+
+def rotate_at(x, angles, positions):
+    angles = angles[positions].unsqueeze(1)
+    return angles.cos() * x + angles.sin() * swapped(x)
+
+
+def test_positions_that_give_the_result_their_strides(calls):
+    class Model(Attention):
+        def forward(self, x, angles, positions):
+            return rotate_at(x, angles, positions)
+
+    given = torch.randn(3, 5, 2, 8).transpose(1, 2), torch.randn(9, 8)
+    (stock, fused), rows = pair(Model()), torch.randint(9, (3, 7))
+    for positions in (rows[:, :5], rows[0, :5].expand(3, 5), torch.randint(9, (5, 3)).T):
+        assert_close(fused(*given, positions), stock(*given, positions), check_stride=True)
     assert calls["rotary"] == 2
 
 

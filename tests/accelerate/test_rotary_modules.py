@@ -1,7 +1,9 @@
 """Rotary embeddings that are children or methods, and keep their tables."""
 
 import functools
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -130,6 +132,18 @@ def test_nor_does_an_offset_that_the_module_keeps(calls, monkeypatch):
         assert_alike(stock, fused, tokens())
         monkeypatch.setattr(rotations, "verdict", None)
     assert calls["rotary"] == 16
+
+
+def test_a_function_that_is_made_for_each_call_is_neither_probed_nor_kept(monkeypatch):
+    def closure(*tables):
+        return lambda x: turned(x, *tables)
+
+    (stock, fused), (cos, sin) = pair(Given()), (torch.randn(5, 8) for _ in range(2))
+    monkeypatch.setattr(rotations, "verdict", None)
+    assert_alike(stock, fused, tokens(), closure(cos, sin))
+    cos = weakref.ref(cos)
+    gc.collect()
+    assert cos() is None
 
 
 def test_the_errors_are_stocks(calls):

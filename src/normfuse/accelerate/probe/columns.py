@@ -70,7 +70,7 @@ class Rows(Traced):
 
 
 class Trace(Recording):
-    def __init__(self, device: torch.device, autocast: bool) -> None:
+    def __init__(self, device: torch.device, autocast: torch.dtype | None) -> None:
         super().__init__(device, autocast)
         self.operators = 0  # that were applied to rows
 
@@ -98,9 +98,9 @@ class Trace(Recording):
         elif name in (*_DIMS, "getitem", "rearrange"):
             named = {key: pinned(value) for key, value in kwargs.items()}
             result = _moved(name, function, args[0], *pinned(args[1:]), **named)
-        elif name == "addcmul" and kwargs.keys() <= {"value"}:
+        elif name == "addcmul" and len(args) == 3 and kwargs.keys() <= {"value"}:
             return args[0] + args[1] * args[2] * kwargs.get("value", 1)
-        elif name in ("neg", "add", "sub", "mul", "div", "truediv") and not kwargs:
+        elif name in ("neg", "add", "sub", "mul", "div", "truediv") and not (kwargs or args[2:]):
             result = _computed(name, function, *args)
         else:
             raise Declined(f"it uses {name} on its input")

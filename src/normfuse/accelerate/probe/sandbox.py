@@ -29,7 +29,7 @@ from normfuse.runtime.private.modules import attribute
 SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
 ABSENT = object()
 _BUILTINS = frozenset(
-    "abs all any bool callable dict enumerate float getattr hasattr int len list max min pow "
+    "abs all any bool callable dict enumerate float int len list max min pow "
     "next reversed round slice sorted str sum tuple zip".split()
 )
 _CLASSES = (Tensor, Parameter, torch.finfo, torch.autocast, torch.dtype, contextlib.nullcontext)
@@ -202,6 +202,8 @@ class Sandbox:
             return self._shown(value, name, None)
         own = {
             "type": self._type,
+            "getattr": _not_of_functions(getattr),
+            "hasattr": _not_of_functions(hasattr),
             "isinstance": self._isinstance,
             "super": functools.partial(self._super, owner),
             "range": _without_lengths(range),
@@ -304,6 +306,17 @@ def _without_lengths(function: Any) -> Callable[..., Any]:
     def checked(*args: Any) -> Any:
         refuse_lengths(*args)
         return function(*args)
+
+    return checked
+
+
+def _not_of_functions(lookup: Callable[..., Any]) -> Callable[..., Any]:
+    """A function's copy lacks its attributes."""
+
+    def checked(holder: object, *args: Any) -> Any:
+        if type(holder) is FunctionType:
+            raise Declined("it reads an attribute of a function")
+        return lookup(holder, *args)
 
     return checked
 

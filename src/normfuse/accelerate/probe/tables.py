@@ -23,6 +23,8 @@ from normfuse.accelerate.probe.sandbox import SCALARS, Symbol
 CASTS = frozenset("to type type_as float half bfloat16 double".split())
 # Autocast changes the dtypes of these, and not in the same way on each device.
 _TO_FLOAT32, _TO_HALF = {"pow", "exp", "log", "truediv", "reciprocal"}, {"matmul", "einsum"}
+_JOINS = ("cat", "concat", "concatenate", "stack", "addcmul")
+_OTHER_HALF = {torch.float16: torch.bfloat16, torch.bfloat16: torch.float16}
 # A second tensor would give these a size.
 _OF_ONE = frozenset(
     "view reshape flatten unflatten squeeze unsqueeze transpose permute movedim expand repeat tile "
@@ -42,8 +44,10 @@ _CPU = torch.device("cpu")
 
 
 class Recording:
-    def __init__(self, device: torch.device, autocast: bool) -> None:
-        self.device, self.autocast = device, autocast
+    def __init__(self, device: torch.device, autocast: torch.dtype | None) -> None:
+        self.device, self.autocast = device, autocast is not None
+        # Autocast refuses to join this type. The function may turn it off, and the lines do not.
+        self.unjoinable = autocast and _OTHER_HALF.get(autocast)
         self.samples: dict[str, Any] = {"device": _CPU}  # and the constants
         self._constants: dict[object, str] = {}
         self.parameters: list[str] = []
@@ -76,6 +80,9 @@ class Recording:
             raise Declined("it makes a table on another device")
         if any(each.dtype in (torch.bool, torch.uint8) for each in others):
             raise Declined("it uses a mask")
+        dtypes = {each.dtype for each in leaves(args, kwargs) if type(each) is Table}
+        if name in _JOINS and self.unjoinable in dtypes:
+            raise Declined(f"autocast changes its {name}")
         if name in (*_TO_HALF, "outer"):
             if math.prod(t.sample.numel() for t in leaves(args) if type(t) is Table) > _MOST_WORK:
                 raise Declined("it multiplies large matrices")

@@ -53,7 +53,7 @@ class Arguments(NamedTuple):
     given: tuple[Hashable, ...]  # an operand as its `Slot`, a scalar or a list as a `Setting`
     keywords: tuple[str, ...]  # of the last of them
     device: torch.device = torch.device("cpu")
-    autocast: bool = False
+    autocast: torch.dtype | None = None
     default_dtype: torch.dtype = torch.float32
 
 

@@ -97,6 +97,8 @@ def turn(tables: list[Table], y: Rows) -> Turn:
             parts.append(last._replace(width=last.width + 1))
     if len(parts) > _MOST_PARTS or all(part.cos is None for part in parts):
         raise Declined(_OTHER)
+    if parts[1:] and y.dtype == y.input.trace.unjoinable:
+        raise Declined("autocast would refuse to join its parts")
     found = Turn(y.input.place, y.dtype, y.sample.is_contiguous(), gathers, tuple(parts))
     is_dense = y.sample.untyped_storage().nbytes() == y.sample.nbytes
     follows = found.is_one_kernel and order_of(x) == order_of(y.sample)
@@ -168,7 +170,7 @@ def _piece(trace: Trace, run: Sequence[_Entry], is_joined: bool) -> Table:
     if len(run) < table.sample.shape[-1]:
         step = run[1].column - first if run[1:] else 1
         table = table[..., first : run[-1].column + 1 : step]  # type: ignore[index]
-    # The CPU's autocast refuses to join tensors of the other half type.
-    if table.dtype not in KERNEL_DTYPES or abs(scale) != 1 or (is_joined and trace.autocast):
+    is_refused = is_joined and table.dtype == trace.unjoinable
+    if table.dtype not in KERNEL_DTYPES or abs(scale) != 1 or is_refused:
         table = table if table.dtype == torch.float32 else table.float()
     return table if scale == 1 else table.mul(scale)

@@ -125,9 +125,11 @@ def _target(plan: Plan, hint: Hint, callee: Value) -> _Target | None:
         callee = plan.let("{}.__func__", callee)
     if not plan.holds("type({}) is {}", callee, FunctionType, assumed=False):
         return None
-    # A function that is made anew for each call must not make each call a miss.
+    # A function that is made anew for each call must not make each call a miss, or be kept.
     plan.fixed("{}.__code__", callee)
     found = _Target(function := plan.peek(callee), child, child and child.kind)
+    if "<locals>" in function.__qualname__ and not (child or hint.is_global):
+        return None
     if code.holds_state(function) or not rotary_hints.judged(hint, function, found.owner)[0]:
         return None
     plan.fixed("{}", callee)
@@ -140,7 +142,7 @@ def _fused(plan: Plan, target: _Target, given: Sequence[Operand], keywords: Sequ
     if (first := next((x for x in map(_viewed, operands) if isinstance(x, Dense)), None)) is None:
         raise _Unusual("no kernel takes its tensors")
     layouts, sizes = zip(*(_described(plan, x, first) for x in operands), strict=True)
-    autocast, default = bool(plan.autocast(first)), plan.fixed("{}()", torch.get_default_dtype)
+    autocast, default = plan.autocast(first), plan.fixed("{}()", torch.get_default_dtype)
     call = Arguments(layouts, tuple(slots), tuple(keywords), first.device, autocast, default)
     rotation, attributes = _rotation(plan, target, call, sizes)
     inputs = [
@@ -155,6 +157,9 @@ def _fused(plan: Plan, target: _Target, given: Sequence[Operand], keywords: Sequ
     if plan.trains(*tensors, *own):
         raise _Unusual("its tables need gradients, which the kernel does not give")
     turned: list[Any] = [operands[turn.place] for turn in rotation.results]
+    given_whole = [x.value for n in rotation.turned if isinstance(x := operands[n], Dense)]
+    if any(plan.holds("{} is {}", *pair) for pair in itertools.combinations(given_whole, 2)):
+        raise _Unusual("it is given one tensor twice")  # and the probe had two stand-ins
     for turn, x in zip(rotation.results, turned, strict=True):  # the kernel's rows are dense
         if not (turn.contiguous or plan.holds("{}.stride(-1) == 1", _viewed(x).value)):
             raise _Unusual("its result would have other strides")
@@ -244,6 +249,8 @@ def _described(plan: Plan, operand: _Operand, first: Dense) -> tuple[Layout | No
         dtype = operand.facts.dtype if isinstance(operand, Normed) else x.dtype
         has_kernel = 1 < x.ndim <= MOST_DIMENSIONS
     if x.ndim < 2 or not (dtype.is_floating_point or dtype.is_complex):  # such as positions
+        if x.ndim > 1 and not plan.holds("{0}.is_contiguous() or {1}({0})", x.value, _is_ordered):
+            raise _Unusual("its positions are permuted in memory")  # and so would its tables be
         layout = Layout(dtype, (2,) * x.ndim, (), False)
     else:
         width, strides = plan.fixed("{}[-1]", x.shape), plan.let("{}.stride()", x.value)
@@ -258,6 +265,11 @@ def _described(plan: Plan, operand: _Operand, first: Dense) -> tuple[Layout | No
     if x.device != first.device:
         raise _Unusual("its tensors are on several devices")
     return layout, x.shape
+
+
+def _is_ordered(x: torch.Tensor) -> bool:
+    order = [dim for dim in turns.order_of(x) if x.stride(dim)]
+    return order == sorted(order)
 
 
 def _rotation(

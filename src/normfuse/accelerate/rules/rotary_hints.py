@@ -28,6 +28,7 @@ class Hint(NamedTuple):
     is_named: bool = False
     is_for_both: bool = False  # as one for the queries and the keys is
     owner: type | None = None  # if it is of the module's own method
+    is_global: bool = False
 
 
 def of(node: ast.Call, body: Body) -> Hint | None:
@@ -59,7 +60,7 @@ def of(node: ast.Call, body: Body) -> Hint | None:
     function = type(function).forward if isinstance(function, nn.Module) else function
     if not _is_own(function):
         return None
-    hint = Hint(is_named, _is_for_both(node, body))
+    hint = Hint(is_named, _is_for_both(node, body), is_global=True)
     return hint if judged(hint, function, None)[0] else None
 
 
