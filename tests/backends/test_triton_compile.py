@@ -133,7 +133,8 @@ def test_activations(target):
 LAYERS = [
     str(index)
     for index, case in enumerate(CASES)
-    if case.group in ("glu", "packed_glu", "rotary") and all(case.shape)
+    if case.group in ("glu", "packed_glu", "clamped_glu", "scaled_add", "rotary")
+    and all(case.shape)
 ]
 
 

@@ -254,7 +254,7 @@ def test_a_packed_gate_needs_two_halves(target):
 
 
 @pytest.mark.parametrize(
-    "form", [f for f in FORMS if f not in ("packed glu", "loss")]
+    "form", [f for f in FORMS if f not in ("packed glu", "clamped glu", "loss")]
 )  # one operand
 @pytest.mark.parametrize("kernels", ["cpu-baseline", INTERPRETED, ON_GPU], indirect=True)
 def test_bad_operands_get_the_same_error_cold_and_warm(kernels, form):

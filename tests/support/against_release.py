@@ -65,7 +65,8 @@ def ratios(cell, packages):
 
 
 def glue_ratio(name, packages, rounds=5):
-    """Of a small model's training step. The first rounds may still grow the heap."""
+    """Of a small model's training step."""
+    torch.ones(400 << 20)  # glibc keeps these pages, so that a heap that grows takes no faults
     work = small_models.work(name, torch.float32, CPU)
     models = [package.accelerate(twin(work.model.train())) for package in packages]
     step = functools.partial(glue._step, work, torch.randn_like(work.run(work.model)))

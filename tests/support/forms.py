@@ -6,6 +6,7 @@ from normfuse.tools.check.cases import TABLES, Case
 
 SHAPE = (3, 5, 24)
 DROPS = {"dropout_p": 0.3}
+CLAMPS = {"interleaved": True, "rate": 1.702, "limit": 1.5, "offset": 1.0, "closed": True}
 
 
 def of_case(case):
@@ -54,6 +55,8 @@ CASES = {
     ),
     "glu": Case("", "glu", SHAPE, layout="sliced"),
     "packed glu": Case("", "packed_glu", SHAPE),
+    "clamped glu": Case("", "clamped_glu", SHAPE, options=CLAMPS),
+    "scaled add": Case("", "scaled_add", SHAPE, scale_shape=(3, 1, 24), layout="sliced"),
     "activation": Case("", "activation", SHAPE, options={**DROPS, "function": "gelu"}),
     "rotary": Case("", "rotary", SHAPE, residual_shape=(5, 16), layout="heads", frozen=TABLES),
     "rotary norm": Case("", "rotary_layer_norm", SHAPE, residual_shape=(5, 24), frozen=TABLES),
