@@ -180,7 +180,7 @@ def test_the_share_of_decoders_with_each_fusion():
     total = counts["dense"] + counts["experts"]
     shares = [total[kind] / total["types"] for kind in ("mlp", "residual", "rotary")]
     assert total["types"] >= 111 and shares[0] >= 0.8 and min(shares) >= 0.78
-    for family, fewest in {"dense": (58, 55, 55), "experts": (34, 32, 36)}.items():
+    for family, fewest in {"dense": (58, 55, 55), "experts": (36, 32, 36)}.items():
         found = [counts[family][kind] for kind in ("mlp", "residual", "rotary")]
         assert all(a >= b for a, b in zip(found, fewest, strict=True)), (family, found)
 
