@@ -303,4 +303,5 @@ def test_generated_forwards(first, tmp_path, calls, checked_kernels):
     often = ("forward kernel", "backward kernel", "activation kernel", "residual", "mlp")
     assert min(seen[each] for each in often) > 40
     others = ("glu kernel", "rotary kernel", "group_norm kernel", "adaptive_norm", marks.FORK)
+    others += ("scaled_add kernel",)
     assert min(seen[each] for each in others) > (0 if first else 4)

@@ -217,6 +217,8 @@ STATEMENTS = [
     "{v} = {D}({L}({w})) / self.divisor\n{v} *= 2",
     "{v} = handed_over(self, {w})",
     "{v} = self.act3(self.group({w}))",
+    "{v} = {u} + self.gain * {L}(F.silu(self.group({w})))",
+    "{v} = self.conv(self.act3(self.group({w})).transpose(1, 2)).transpose(1, 2)",
     "{v} = self.group({w})\nif FLAG:\n    {v} = F.silu({v}, inplace=True)",
     "{v} = self.bare({w}) * (1 + {u}[:, :1]) + {v}[:, 1:2]",
     "{v} = (1 + {u}.mean(1))[:, None] * self.bare({w})",
