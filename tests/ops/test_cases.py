@@ -74,6 +74,17 @@ def test_the_table_has_every_operation(fresh_backends):
     assert reached == set(OPERATIONS) - set(SHARDED.values())
 
 
+def test_a_batch_of_gradients():
+    """As a vectorised Jacobian has. That older vmap lacks `flatten` and slices of everything."""
+    for case in (c for c in CASES if 0 < math.prod(c.shape) < 10_000 and not c.quantized):
+        given = case.build(torch.device("cpu"))[0]
+        y = y[0] if isinstance(y := case.callee(**given), tuple) else y
+        leaves = [t for t in given.values() if getattr(t, "requires_grad", False)]
+        if y.requires_grad:
+            batch = torch.stack([y, y]).detach()
+            torch.autograd.grad(y, leaves, batch, allow_unused=True, is_grads_batched=True)
+
+
 def test_fresh_memory_is_nan(kernels):
     assert torch.empty(1000, device=kernels.device).isnan().all()
     if platform.libc_ver()[0] == "glibc":

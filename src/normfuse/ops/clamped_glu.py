@@ -47,4 +47,5 @@ class ClampedGlu(Packed):
         (g, u, gate_is_free, up_is_free), dy = self._factors(given["input"]), given["dy"]
         dgate = (dy * u * curves.slope("silu", self.rate * g)).where(gate_is_free, 0)
         dup = (dy * g * torch.sigmoid(self.rate * g)).where(up_is_free, 0)
-        return {"input": torch.stack([dgate, dup], -1 if self.interleaved else -2).flatten(-2)}
+        both = torch.stack([dgate, dup], -1 if self.interleaved else -2)
+        return {"input": both.reshape(given["input"].shape)}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normfuse.ops import checks, curves
 from normfuse.ops.declaration import Named, Operand, Shape
-from normfuse.ops.norm import Norm
+from normfuse.ops.norm import Norm, regrouped
 from normfuse.ops.quantization import Quantized
 
 
@@ -89,10 +89,10 @@ class GatedNorm(Norm):
         return self.columns[0] // self.groups
 
     def to_rows(self, tensor: Tensor, per: str) -> Tensor:
-        return tensor if self.layout == "rows" else tensor.unflatten(-1, (self.groups, self.width))
+        return tensor if self.layout == "rows" else regrouped(tensor, 1, self.groups, self.width)
 
     def from_rows(self, rows: Tensor) -> Tensor:
-        return rows if self.layout == "rows" else rows.flatten(-2)
+        return rows if self.layout == "rows" else regrouped(rows, 2, self.columns[0])
 
     def folded(self, per: str, shape: Shape) -> Shape | None:
         if self.layout == "rows":

@@ -211,6 +211,11 @@ def plus(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a + b
 
 
+def regrouped(x: Tensor, count: int, *sizes: int) -> Tensor:
+    """With these for its last `count` dimensions. A batch of gradients has no `flatten`."""
+    return x.reshape(*x.shape[:-count], *sizes)
+
+
 def rounded(x: Tensor, dtype: Any) -> Tensor:
     """x with the precision of `dtype`. Its gradient passes through unrounded, as in the kernels."""
     if dtype == x.dtype:

@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm over the last dimensions: h = input."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from normfuse.ops import checks
 from normfuse.ops.declaration import Named, Operand, Operation, Shape
-from normfuse.ops.norm import Norm, allowed
+from normfuse.ops.norm import Norm, allowed, regrouped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +66,11 @@ class PlainNorm(Norm):
         return replace(self, saves_stats=False) if offered else None
 
     def to_rows(self, tensor: Tensor, per: str) -> Tensor:
-        return tensor if len(self.columns) == 1 else tensor.flatten(-len(self.columns))
+        count = len(self.columns)
+        return tensor if count == 1 else regrouped(tensor, count, math.prod(self.columns))
 
     def from_rows(self, rows: Tensor) -> Tensor:
-        return rows if len(self.columns) == 1 else rows.unflatten(-1, self.columns)
+        return rows if len(self.columns) == 1 else regrouped(rows, 1, *self.columns)
 
     def folded(self, per: str, shape: Shape) -> Shape | None:
         if len(self.columns) == 1:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from normfuse.ops import checks
 from normfuse.ops.declaration import Named, Operand, Operation
-from normfuse.ops.norm import Norm
+from normfuse.ops.norm import Norm, regrouped
 
 MOST_DIMENSIONS, WIDEST = 4, 4096
 _TABLES = (Operand("cos", "table", broadcasts=True), Operand("sin", "table", broadcasts=True))
@@ -79,11 +79,12 @@ class Rotary(Operation):
 
     def rotate_back(self, given: Named) -> Tensor:
         dy = given["dy"]
-        return self._joined(dy, given["cos"], -self._turn(dy[..., : self.rotated] * given["sin"]))
+        part = dy if self.rotated == self.width else dy[..., : self.rotated]
+        return self._joined(dy, given["cos"], -self._turn(part * given["sin"]))
 
     def _turn(self, z: Tensor) -> Tensor:
         if self.interleaved:
-            return torch.stack([-z[..., 1::2], z[..., ::2]], -1).flatten(-2)
+            return regrouped(torch.stack([-z[..., 1::2], z[..., ::2]], -1), 2, self.rotated)
         return torch.cat([-z[..., self.rotated // 2 :], z[..., : self.rotated // 2]], -1)
 
     def _joined(self, z: Tensor, cos: Tensor, turned: Tensor) -> Tensor:
