@@ -256,3 +256,14 @@ def test_a_model_of_them_all_on_triton(kernels):
     assert_alike(stock, accelerate(copy.deepcopy(stock)), kernels.randn(2, WIDTH, 2, 3, grad=True))
     assert len(kernels.calls.named("add_norm")) == len(ROWS) + 1
     assert len(kernels.calls.forwards) == len(ROWS) + len(IMAGES) + 1
+
+
+def test_a_group_of_one_value_raises_as_in_stock():
+    class Model(nn.Module):
+        def forward(self, x):
+            return F.group_norm(x, WIDTH)
+
+    stock, fused = pair(Model())
+    assert_alike(stock, fused, torch.randn(2, WIDTH, 3, requires_grad=True))
+    with pytest.raises(ValueError, match="more than 1 value"):
+        fused(torch.randn(1, WIDTH, 1))

@@ -56,7 +56,7 @@ def of(plan: Plan, given: dict[str, Value], x: Dense, mark: Value | None) -> Gro
     count, eps = (children.setting(plan, given[name]) for name in ("num_groups", "eps"))
     if type(count) is not int or count < 1 or type(eps) is not float or eps < 0 or x.ndim < 3:
         return None
-    if not plan.holds("{0}[1] % {1} == 0 and {0}.numel() > {0}[0]", x.shape, count):
+    if not plan.holds("{0}[1] % {1} == 0 and {0}.numel() > max({0}[0], {1})", x.shape, count):
         return None
     weight, bias = (
         None if plan.holds("{} is None", given[name]) else given[name]
