@@ -156,3 +156,22 @@ def test_a_division_by_one_is_left_out():
         assert divides(fused) == (torch.is_tensor(by) or by != 1)
     _, fused = pair(block(lambda m, x: m.path(x) / m.by + m.gamma * m.fc(x)))
     assert fused(x) is not x and divides(pair(block(lambda m, x: m.path(x) / m.by))[1])
+
+
+def test_a_factor_that_stock_does_not_save_may_change():
+    def forward(self, x):
+        factor = self.gamma.clone()
+        y = x + factor * x.sin()
+        factor.mul_(2)
+        return y
+
+    assert_alike(*pair(block(forward)), torch.randn(2, 5, 12))
+
+
+def test_a_division_by_one_still_copies_what_an_activation_saves():
+    def forward(self, x):
+        y = torch.nn.functional.relu(self.fc(x)) / self.by
+        y += 1
+        return self.gates(torch.nn.functional.gelu(self.fc(y)))
+
+    assert_alike(*pair(block(forward)), torch.randn(2, 5, 12, requires_grad=True))

@@ -92,8 +92,11 @@ def _permute(plan: Plan, x: Operand, *dims: Value) -> Operand:
 
 
 def _quotient(otherwise: Decide, plan: Plan, x: Operand, divisor: Value) -> Operand:
-    """Nobody else holds a linear layer's result, so it can stand for its copy."""
-    if type(x) is Branch and x.linear and not x.holder:
+    """Nobody else holds a linear layer's result, so it can stand for its copy.
+
+    An activation may save its own.
+    """
+    if type(x) is Branch and x.linear and x.function == "identity" and not x.holder:
         if type(number := children.setting(plan, divisor)) in (int, float) and number == 1:
             plan.fused(marks.DIVISOR)
             return x

@@ -42,7 +42,7 @@ def added(
     if not plan.holds("{}({}, {}, {})", _has_rows, scale.shape, shape, is_last):
         plan.left(KIND, "its branch's factor is no row along the innermost dimension in memory")
         return None
-    if plan.trains(residual.value) and not (branch.trains(plan) or plan.trains(scale.value)):
+    if plan.trains(residual.value, scale.value) and not branch.trains(plan):
         plan.left(KIND, "its scaled branch needs no gradient, so stock saves less")
         return None
     if not plan.pays(KIND, like, _WORK):
