@@ -9,6 +9,7 @@ import linecache
 import pickle
 import sys
 import threading
+import time
 import warnings
 import weakref
 
@@ -279,6 +280,21 @@ def test_first_calls_on_several_threads_leave_the_warnings_alone(x, tmp_path):
     finally:
         sys.setswitchinterval(interval)
     assert warnings.filters == before
+
+
+def test_first_calls_on_several_threads_never_parse_at_once(x, monkeypatch):
+    def parse(*args, original=ast.parse, **kwargs):
+        inside.append(None)
+        time.sleep(1e-3)
+        counts.append(len(inside))
+        inside.pop()
+        return original(*args, **kwargs)
+
+    model, inside, counts = accelerate(with_leaf(nn.Identity())), [], []
+    monkeypatch.setattr(ast, "parse", parse)
+    threads = [threading.Thread(target=model, args=[x]) for _ in range(3)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert set(counts) == {1}
 
 
 # ---- Crashes and leaks

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -218,10 +219,13 @@ class Rewriter:
         # Bounded, since a model may be given a new function for every call.
         self._body = functools.lru_cache(1024)(self._read)
         self._function = functools.lru_cache(1024)(self._write)
+        # Python 3.11 has one count of a tree's depth for all threads, and raises if another parses.
+        self._parsing = threading.RLock()
 
     def body(self, owner: type, function: object, place: int, takers: frozenset[str]) -> Body | str:
         """The innermost function's, or why it cannot be rewritten."""
-        return self._body(owner, function, _Version(function), place, takers)
+        with self._parsing:
+            return self._body(owner, function, _Version(function), place, takers)
 
     def function(
         self,
@@ -235,7 +239,8 @@ class Rewriter:
         for each in (version := _Version(function)).functions:
             for name in _Version.PARTS:
                 plan.fixed(f"{{}}.{name}", each)
-        return self._function(owner, function, version, place, takers)
+        with self._parsing:
+            return self._function(owner, function, version, place, takers)
 
     def _read(
         self, owner: type, function: object, version: object, place: int, takers: frozenset[str]
