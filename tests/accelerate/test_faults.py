@@ -53,6 +53,16 @@ def with_leaf(leaf):
 # ---- Silent changes
 
 
+def test_a_child_that_is_the_identity_only_for_a_tensor(x):
+    class First(nn.Module):
+        def forward(self, x):
+            return x[0] if isinstance(x, tuple) else x
+
+    module = block(lambda self, x: self.fc2(self.act(self.fc1(x))) + self.leaf((x, None)))
+    module.leaf = First()
+    assert_alike(*pair(module), x)
+
+
 @pytest.mark.parametrize("early", [True, False], ids=["before", "after"])
 def test_a_parametrisation_runs_once_for_each_call(early, x):
     stock = Block()

@@ -10,7 +10,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from normfuse.accelerate import exposure, marks
 from normfuse.accelerate.plan.costs import Work
@@ -171,7 +171,9 @@ def as_branch(plan: Plan, x: Operand) -> Branch | None:
 
 def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     if callee.plays("identity"):
-        return plan.real(x) if isinstance(x, Pending) and x.holder else x
+        if isinstance(x, Pending):
+            return plan.real(x) if x.holder else x
+        return x if plan.holds("type({}) is {}", x, Tensor) else None  # all that a probe gave it
     if callee.role in _LAYERS:
         return _linear(plan, callee, plan.real(x))
     if callee.plays("dropout") and not (plan.assumed or callee.in_place) and plan.wants(ADAPTER):
