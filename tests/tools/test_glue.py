@@ -1,4 +1,4 @@
-"""The benchmark of glue and kept memory, and the limit that it is held against."""
+"""The benchmark of glue and kept memory, and the yardstick that it is held against."""
 
 import functools
 
@@ -32,7 +32,8 @@ def test_glue_leaves_out_the_products(at_any_size, monkeypatch, calls):
     monkeypatch.setattr(torch.nn.Module, "compile", failing)
     race = glue.compare("llama", work, compile=True, rounds=1)
     assert "compile failed after seconds" in race.figures
-    assert list(race.rounds) == ["stock", "stock again", "normfuse", "limit"] and calls["glu"]
+    assert list(race.rounds) == ["stock", "stock again", "normfuse", "bytes alone"]
+    assert calls["glu"]
     assert race.figures["relative output difference"] < 1e-5
     assert race.figures["normfuse kept, % of stock's"] < 80
     names = ["aten::addmm", "aten::mkldnn_convolution", "aten::mul", "KernelFunction"]
@@ -50,7 +51,7 @@ def test_a_jobs_peak_falls_with_and_without_checkpointing(monkeypatch, calls):
     assert kept < 70 and recomputed < 50 and calls["glu"]
 
 
-def test_the_limit_replaces_kernels_only_while_it_is_measured():
+def test_bytes_alone_replaces_kernels_only_while_it_is_measured():
     gate, up = torch.randn(2, 4, 8)
     expected = glu(gate, up)
     with bytes_alone.in_place_of_kernels(CPU):

@@ -1,4 +1,4 @@
-"""The limit of a kernel's speed: reading and writing what it must, and computing nothing."""
+"""A kernel's yardstick: torch's operators read and write what it must, and compute nothing."""
 
 import contextlib
 import itertools

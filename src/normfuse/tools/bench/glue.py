@@ -15,9 +15,8 @@ from normfuse.accelerate.probe.running import distance
 from normfuse.tools.bench import bytes_alone, clocks
 from normfuse.tools.bench.memory import kept_bytes, profiled
 from normfuse.tools.bench.models import Liger, Work, twin
-from normfuse.tools.bench.results import AGAIN, OURS, Race
+from normfuse.tools.bench.results import AGAIN, BYTES, OURS, Race
 
-LIMIT = "limit"
 _HEAVY = re.compile(r"^(aten|mkldnn)::.*(mm$|mm_$|convolution|conv2d|conv_depthwise|attention)")
 _STEPS, _ROUNDS, _MIB = 8, 3, 1 << 20
 _TURNS = 10  # of whole steps, for each round: on a shared machine, one can be a fifth off
@@ -45,7 +44,7 @@ def compare(name: str, work: Work, compile: bool, rounds: int = _ROUNDS) -> Race
         for contender, model in models.items():
             glue[contender].append(_glue_seconds(functools.partial(step, model), device))
         with bytes_alone.in_place_of_kernels(device):
-            glue[LIMIT].append(_glue_seconds(functools.partial(step, models[OURS]), device))
+            glue[BYTES].append(_glue_seconds(functools.partial(step, models[OURS]), device))
     steps = {contender: functools.partial(step, model) for contender, model in models.items()}
     whole = clocks.steps(steps, device, seconds=0, least=_TURNS * rounds)
     kept = {n: kept_bytes(functools.partial(work.run, m), device) for n, m in models.items()}

@@ -69,7 +69,7 @@ _TOKENS, _DIT_BATCH, _MIB = (4, 256), 128, 1 << 20
 _NEW_TOKENS = 16
 _SHORT = 8  # a short job has this many times fewer tokens or images
 _ROUNDS, _FEWEST_ROUNDS = 60, 5
-_SECONDS = {"cpu": 180, "cuda": 0.5}  # long steps get the rounds that fit these
+_SECONDS = {"cpu": 45, "cuda": 0.5}  # long steps get the rounds that fit these
 
 
 class Job(NamedTuple):
@@ -85,6 +85,11 @@ class Job(NamedTuple):
         words = (self.model, "lora", self.precision, "checkpointing", "no-logits", "short")
         changed = [word for word, a, b in zip(words, self, Job(), strict=True) if a != b]
         return "-".join(["job", *changed])
+
+    @property
+    def title(self) -> str:
+        words = self.name.replace("no-logits", "no logits").replace("lora", "LoRA").split("-")[1:]
+        return ", ".join(words if self.lora else ["full fine-tune", *words])
 
 
 _DECODERS = (

@@ -1,8 +1,7 @@
-"""Results as tables and as a chart."""
+"""Results as tables."""
 
 import statistics
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import median, quantiles
 
 from rich.table import Table
@@ -13,7 +12,7 @@ from normfuse.tools.bench.grids import OPERATIONS, Cell
 from normfuse.tools.bench.models import HELD
 from normfuse.tools.bench.results import AGAIN, Measurement, Race, Results, geometric_mean
 
-_CONTENDERS = {AGAIN: "stock again (the noise)", "compile": "torch.compile alone"}
+CONTENDERS = {AGAIN: "stock again (the noise)", "compile": "torch.compile alone"}
 _MODES = {"forward": "forward", "training": "forward + backward", "backward": "backward"}
 
 
@@ -32,13 +31,13 @@ def tables(results: Results) -> Iterator[Table | Text]:
         yield table(f"{_MODES[mode]}, {clock} time", columns, map(_row, measurements))
     summary = [
         (title, len(group), f"{geometric_mean(group):.2f}x", f"{worst.ratio:.2f}x", worst.cell)
-        for title, group in _groups(results)
+        for title, group in groups(results)
         for worst in [min(group, key=lambda measurement: measurement.ratio)]
     ]
     if summary:
         columns = ("", "cells", "geometric mean", "worst", "in")
         yield table("Against the fastest peer in each cell", columns, summary)
-    if rows := list(_limits(results)):
+    if rows := list(_over_bytes(results)):
         columns = ("", "cells", "geometric mean", "worst", "in")
         yield table("Time over the bytes alone, from a million elements", columns, rows)
     yield from map(race_table, results.races)
@@ -64,42 +63,12 @@ def job_tables(race: Race) -> Iterator[Table]:
         speed = _duration(median(rounds)), "" if name == "stock" else _speedup(race, name)
         total = totals.get(name)
         memory = (_figure(total), f"{total / totals['stock']:.0%}") if total else ("", "")
-        rows.append((_CONTENDERS.get(name, name), *speed, *memory))
+        rows.append((CONTENDERS.get(name, name), *speed, *memory))
     yield table(race.name, ("", "time", "speed-up", "whole peak, MiB", "of stock's"), rows)
     yield table("", ("measure", "value"), [(name, _figure(n)) for name, n in figures.items()])
 
 
-def chart(results: Results, path: Path) -> None:
-    """One dot a cell: its speed-up over the fastest peer, by shape."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import NullLocator
-
-    groups = list(_groups(results))[:2]
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
-    figure.suptitle(f"normfuse on {results.machine['device']}", parse_math=False)
-    panels = figure.subplots(1, max(1, len(groups)), sharey=True, squeeze=False)[0]
-    for axes, (title, group) in zip(panels, groups, strict=False):
-        shapes = list(dict.fromkeys(m.cell.shape_name for m in group))
-        operations = list(dict.fromkeys(m.cell.operation for m in group))
-        for index, operation in enumerate(operations):
-            dots = [m for m in group if m.cell.operation == operation]
-            nudge = 0.15 * (index - (len(operations) - 1) / 2)
-            places = [shapes.index(m.cell.shape_name) + nudge for m in dots]
-            axes.scatter(places, [m.ratio for m in dots], s=16, label=operation)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_title(f"{title}: geometric mean {geometric_mean(group):.2f}x", fontsize=10)
-        axes.set_xticks(range(len(shapes)), shapes, rotation=40, ha="right", fontsize=8)
-        axes.set_yscale("log", base=2)
-        axes.yaxis.set_major_formatter("{x:g}x")
-        axes.yaxis.set_minor_locator(NullLocator())
-        axes.grid(axis="y", alpha=0.3)
-    panels[0].set_ylabel("speed-up over the fastest peer\n(a dot for each dtype)")
-    if groups:
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=110)
-
-
-def _groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
+def groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
     """What is averaged together. Dropout stands apart, because it would inflate the mean."""
     for family in dict.fromkeys(operation.family for operation in OPERATIONS.values()):
         for mode, clock, measurements in results.series():
@@ -108,14 +77,14 @@ def _groups(results: Results) -> Iterator[tuple[str, list[Measurement]]]:
                 yield f"{family and family + ', '}{_MODES[mode]}, {clock} time", group
 
 
-def _limits(results: Results) -> Iterator[tuple[object, ...]]:
-    groups: dict[str, list[tuple[float, Cell]]] = {}
+def _over_bytes(results: Results) -> Iterator[tuple[object, ...]]:
+    ratios: dict[str, list[tuple[float, Cell]]] = {}
     for mode, clock, measurements in results.series():
         for m in measurements:
             if m.over_bytes and m.cell.rows * m.cell.width >= 1e6:
                 title = f"{_family(m) or 'norms'}, {m.cell.dtype}, {_MODES[mode]}, {clock} time"
-                groups.setdefault(title, []).append((m.over_bytes, m.cell))
-    for title, group in sorted(groups.items()):
+                ratios.setdefault(title, []).append((m.over_bytes, m.cell))
+    for title, group in sorted(ratios.items()):
         mean, (worst, cell) = statistics.geometric_mean(each for each, _ in group), max(group)
         yield title, len(group), f"{mean:.2f}", f"{worst:.2f}", cell
 

@@ -12,7 +12,7 @@ from normfuse.tools.bench.grids import Cell
 FORMAT = 1
 OURS = "normfuse"
 AGAIN = "stock again"  # a second stock model, whose speed-up is the noise
-BYTES = "bytes alone"  # the limit, which is no peer
+BYTES = "bytes alone"  # a yardstick, and no peer
 COPIES = ("copy", "negate")  # two ways to move the bytes; the faster is the yardstick
 _KINDS = {
     dict: "an object", list: "a list", str: "text", int: "an integer", float: "a number",

@@ -57,8 +57,8 @@ def measure(cell: Cell, device: torch.device, turn: float) -> list[Measurement]:
         raise ArithmeticError(f"normfuse is inaccurate on {cell}: {shares} of the allowed error")
 
     functions = _prepared.pop(cell)
-    if limit := bytes_alone.for_cell(cell):
-        functions[BYTES] = limit
+    if yardstick := bytes_alone.for_cell(cell):
+        functions[BYTES] = yardstick
     tensors, grads = _tensors(cell, device)
     own_threads = [name for name, peer in peers.PEERS.items() if peer.own_threads]
     measurements = []

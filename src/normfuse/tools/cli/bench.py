@@ -18,6 +18,7 @@ from rich.progress import Progress
 from normfuse.tools import machine
 from normfuse.tools.bench import (
     adapters,
+    chart,
     grids,
     host,
     jobs,
@@ -169,10 +170,10 @@ def bench(
         if results.measurements or results.races:  # an interrupted run keeps what it measured
             results.save(path)
     show(*present.tables(results))
-    if results.measurements and find_spec("matplotlib") is None:
+    if chart.can_draw(results) and find_spec("matplotlib") is None:
         show(f"wrote {path}; for a chart beside it, pip install matplotlib")
-    elif results.measurements:
-        present.chart(results, path.with_suffix(".png"))
+    elif chart.can_draw(results):
+        chart.draw(results, path.with_suffix(".png"))
         show(f"wrote {path} and {path.with_suffix('.png')}")
     elif results.races:
         show(f"wrote {path}")
