@@ -99,9 +99,11 @@ $(VENV)/newest-triton: | $(READY)
 	mkdir -p $@
 	$(INSTALL) --no-deps --target $@ 'triton==3.9.0; sys_platform == "linux"'
 
-# For tests/support/libraries.py. With their dependencies, they would replace torch.
+# For the slow tests. With their dependencies, these would replace torch.
 LIBRARIES := timm==1.0.32 litgpt==0.5.13 torchtune==0.6.1 x-transformers==2.35.29 \
-	einops==0.8.2 einx==0.4.3 frozendict==2.5.1 loguru==0.8.0 torch-einops-utils==0.2.11
+	einops==0.8.2 einx==0.4.3 frozendict==2.5.1 loguru==0.8.0 torch-einops-utils==0.2.11 \
+	bitsandbytes==0.51.0
 $(VENV)/libraries: Makefile | $(READY)
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ $(LIBRARIES)
+	$(INSTALL) --upgrade --target $@ ipython
