@@ -53,6 +53,27 @@ def with_leaf(leaf):
 # ---- Silent changes
 
 
+@pytest.mark.parametrize("rows", [2**n for n in range(7, 14)])
+def test_a_dropout_after_an_add_norm_has_one_mask_with_gradients_or_without(rows):
+    """Or a reentrant checkpoint would give the gradient of another function."""
+
+    class Embeddings(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.drop = nn.LayerNorm(16), nn.Dropout(0.5)
+
+        def forward(self, x, positions):
+            return self.drop(self.norm(x + positions))
+
+    def dropped(grad):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(grad):
+            return model(*given) == 0
+
+    model, given = accelerate(Embeddings()), torch.randn(2, rows, 16, requires_grad=True)
+    assert torch.equal(dropped(True), dropped(False))
+
+
 def test_a_child_that_is_the_identity_only_for_a_tensor(x):
     class First(nn.Module):
         def forward(self, x):

@@ -96,7 +96,11 @@ class Branch(Pending):
         """Where there is a dropout, the answer may not depend on the grad mode."""
         function, p, on_gpu = self.function, self.dropout_p, plan.on_gpu(self.facts)
         is_smooth, kind = function in SMOOTH, self._reported
-        if not (self.written and plan.wants(self.kind)) or function == "sigmoid":
+        if not self.written or function == "sigmoid":
+            return False
+        # A dropout alone may follow an add norm, which runs at fewer sizes without gradients.
+        is_alone = function == "identity" and not self.linear
+        if not (plan.wants(self.kind) or (is_alone and plan.wants("residual"))):
             return False
         if function == "silu" and plan.assumed and not (self.linear or _is_an_mlp(plan)):
             return False
@@ -143,7 +147,8 @@ class Branch(Pending):
         if function == "relu" and not self.linear:  # stock saves its result, and not its input
             x, function = self.written[0].called(plan, self.input.value), "identity"
         kernel = plan.kernel(Activation, (function, p), self.facts)
-        if self._reported or (not (self.linear or self.input.is_fresh) and plan.has_recipe(x)):
+        is_given = not (self.linear or self.input.is_fresh)
+        if self._reported or (is_given and plan.wants(self.kind) and plan.has_recipe(x)):
             plan.fused(self.kind)
             return plan.remade(kernel, self.facts, x, bias, drops=p > 0)
         return plan.run(kernel, x, bias)
