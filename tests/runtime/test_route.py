@@ -201,6 +201,18 @@ def test_an_eager_forward_under_compiled_autograd(native, form):
     assert native.calls.total() == 2 * launches
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_autograd_sees_a_change_to_what_a_recipes_consumer_saved(backend):
+    call, tensors = mlp_of("cpu")
+    loss = loss_of(call(*tensors))
+    tensors[2].detach().zero_()
+    torch.compiler.reset()
+    compiler = torch.compile(backend=backend)  # with `fullgraph`, torch raises another error for it
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 @forms
 def test_a_second_call_and_a_new_length_are_not_validated(native, form, monkeypatch):
     call, tensors = FORMS[form](native.device)

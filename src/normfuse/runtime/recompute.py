@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from normfuse.runtime import schemas
 from normfuse.runtime.kernels import Kernel
 from normfuse.runtime.private import saving
 from normfuse.runtime.private.saving import Hooks
@@ -182,14 +184,26 @@ def _unpack(packed: Packed) -> Tensor:
 
 
 def _checked(tensor: Tensor, version: int) -> Tensor:
-    """Autograd leaves this check to the hook."""
+    """Autograd leaves this check to the hook. Compiled autograd traces that, with no versions."""
+    (_check_later if is_dynamo_compiling() else _check_version)(tensor, version)
+    return tensor
+
+
+def _check_version(tensor: Tensor, version: int) -> None:
     if tensor._version != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a tensor of shape {tuple(tensor.shape)} is at version {tensor._version}; "
             f"expected version {version} instead"
         )
-    return tensor
+
+
+_library = torch.library.Library(schemas.NAMESPACE, "FRAGMENT")
+_library.define("check_version(Tensor tensor, int version) -> ()")
+_library.impl("check_version", _check_version, "CompositeExplicitAutograd")
+_library.impl("check_version", lambda *_: None, "Meta")
+_check_later = getattr(torch.ops, schemas.NAMESPACE).check_version.default
+torch.fx.node.has_side_effect(_check_later)
 
 
 def _remade(kernel: Kernel, operands: list[Any]) -> Any:
