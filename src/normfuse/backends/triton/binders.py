@@ -176,7 +176,7 @@ def _group_norm(operation: GroupNorm, names: Names, tile: Tile, gpu: Gpu, floats
             return sums.zero(tensors)
         step, partials = step_of(positions), sums.partials(floats, samples)
         rows, is_dense = positions // step, operation.layout == "channels"
-        if is_dense and (own := tuning.whole_group_tile(width // groups, positions)):
+        if is_dense and (own := tuning.whole_group_tile(width // groups, positions, gpu)):
             whole(step, own)((samples * groups, 1), (*tensors, None, None, partials), rows, samples)
             return sums.finish(partials, tensors, samples, 1)
         (measure, combine, apply), cuts = launchers(step), _ceil_div(positions, piece)

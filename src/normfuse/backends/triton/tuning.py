@@ -141,7 +141,7 @@ def means_tile(operation: Operation) -> Tile:
     return Tile(_POSITIONS, 64, 256) if operation.layout == "channels" else Tile(1, 4096, 256)
 
 
-def whole_group_tile(channels: int, positions: int) -> Tile | None:
+def whole_group_tile(channels: int, positions: int, gpu: Gpu) -> Tile | None:
     """For one program to take a contiguous group, unless that is too large.
 
     A few programs fill a processor, so that all the groups in hand fit in L2 together.
@@ -150,7 +150,8 @@ def whole_group_tile(channels: int, positions: int) -> Tile | None:
         return None
     rows = 256 if positions <= 256 else 1024 if positions <= 1024 else 4096
     block = min(8192 // rows, channels & -channels)  # which divides them
-    return Tile(rows, block, max(128, rows * block // 16))
+    registers = _REGISTERS if gpu.nvidia else None  # or the compiler aims at 64, and spills
+    return Tile(rows, block, max(128, rows * block // 16), registers=registers)
 
 
 def combine_tile(channels: int) -> Tile:
