@@ -22,7 +22,7 @@ struct Factors {
     if constexpr (interleaved && !Extent::whole) {
       const int count = 2 * extent.count, first = count < kPack ? count : kPack;
       part(0, 2 * column, Tail{first});
-      if (count > kPack) part(1, 2 * column + kPack, Tail{count - kPack});
+      if (count > kPack) part(1, 2 * column + kPack, Tail{count - int{kPack}});
     } else {
       part(0, interleaved ? 2 * column : column, extent);
       part(1, interleaved ? 2 * column + kPack : column + width, extent);

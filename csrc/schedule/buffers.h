@@ -22,6 +22,14 @@ inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline Index padded(Index width) { return ceil_div(width, kPadding) * kPadding; }
 inline Index size_of(Type type) { return type == Type::float32 ? 4 : 2; }
 
+// Each worker's own floats.
+struct PerWorker {
+  float* first;
+  Index stride;
+
+  float* operator[](int worker) const { return first + worker * stride; }
+};
+
 // Uninitialised floats, aligned to a cache line, that last as long as this object.
 class Scratch {
  public:
@@ -31,7 +39,14 @@ class Scratch {
     return pieces_[count_++].get();
   }
 
+  // With gaps, or a core's prefetcher would run on into the lines that the next worker writes.
+  PerWorker take(int workers, Index floats) {
+    const Index stride = floats && workers > 1 ? floats + kGap : floats;
+    return {take(workers * stride), stride};
+  }
+
  private:
+  static constexpr Index kGap = 2048;
   static constexpr std::align_val_t kAlignment{kCacheLine};
   struct Free {
     void operator()(float* piece) const { operator delete(piece, kAlignment); }

@@ -64,11 +64,11 @@ void run_units(const Kernels& kernels, GroupNorm& call, int threads) {
   const Index own = kGroupScratchRows * padded(call.span) + (call.keeps_dz ? padded(unit) : 0);
   const Index each =
       padded(backward ? 2 * call.cuts * call.unit_channels : 3 * pieces * call.unit_groups);
-  float* rows = scratch.take(workers * own);
+  const PerWorker rows = scratch.take(workers, own);
   double* partials = reinterpret_cast<double*>(scratch.take(2 * (apart ? workers : units) * each));
   const auto take = [&](Step step, int worker, Index unit, Index begin, Index end) {
     kernels.group_norm(call, step, unit, begin, end, partials + (apart ? worker : unit) * each,
-                       rows + worker * own);
+                       rows[worker]);
   };
   if (apart) {
     return share(units, workers, threads, [&](int worker, Index begin, Index end) {

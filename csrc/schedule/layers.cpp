@@ -79,10 +79,10 @@ void run(const Kernels& kernels, ScaledAdd& call, int threads) {
   Scratch scratch;
   convert(kernels, call.bias, 0, width, scratch);
   advise(call.dy.data ? call.dinput : call.y, samples * rows * width);
-  float* own = scratch.take(workers * (stride + each));
+  const PerWorker own = scratch.take(workers, stride + each);
   float* partials = scratch.take(samples * groups * each);
   share(samples * groups, workers, threads, [&](int worker, Index begin, Index end) {
-    float* scale = own + worker * (stride + each);
+    float* scale = own[worker];
     for (Index task = begin; task < end; ++task) {
       const Index sample = task / groups, group = task % groups;
       ScaledAdd part = call;
@@ -125,12 +125,12 @@ void run(const Kernels& kernels, Rotary& call, int threads) {
     call.gain = prepared(kernels, call, call.weight, options.weight_offset, 1, scratch);
     if (options.center) call.origin = prepared(kernels, call, call.bias, 0, 0, scratch);
   }
-  float* pending = scratch.take(workers * own);
+  const PerWorker pending = scratch.take(workers, own);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
-      kernels.rotary(call, rows * group / groups, rows * (group + 1) / groups,
-                     pending + worker * own, partials + group * each);
+      kernels.rotary(call, rows * group / groups, rows * (group + 1) / groups, pending[worker],
+                     partials + group * each);
     }
   });
   const Columns gradients[] = {call.dweight, call.dbias};

@@ -107,10 +107,10 @@ void run_rows(const Kernels& kernels, Forward& call, int threads) {
   prepare_output(call.y, rows, width, bytes >= kStreamBytes);
   prepare_output(call.h, rows, width, bytes >= kStreamBytes);
   prepare_output(call.n, rows, width, bytes >= kStreamBytes);
-  float* sums = scratch.take(workers * each);
+  const PerWorker sums = scratch.take(workers, each);
   share(rows, workers, threads, [&](int worker, Index begin, Index end) {
     (is_scaled(options) ? kernels.scaled_forward : kernels.forward)(call, begin, end, tile,
-                                                                    sums + worker * each);
+                                                                    sums[worker]);
   });
 }
 
@@ -151,13 +151,13 @@ void run_rows(const Kernels& kernels, Backward& call, int threads) {
   prepare_output(call.dresidual, rows, width, stream);
   prepare_output(call.dgate, rows, width, stream);
   prepare_output(call.dscale, rows, width, stream);
-  float* pending = scratch.take(workers * own);
+  const PerWorker pending = scratch.take(workers, own);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
       const Index first = rows * group / groups, last = rows * (group + 1) / groups;
       if (remeasure.stats) kernels.forward(remeasure, first, last, tile, nullptr);
-      backward(call, first, last, tile, pending + worker * own, partials + group * each);
+      backward(call, first, last, tile, pending[worker], partials + group * each);
     }
   });
   if (sums) finish(kernels, call.sums, count, partials, groups, width, threads, slopes);
@@ -215,13 +215,13 @@ void run_channels(const Kernels& kernels, Backward call, int threads) {
   const int workers = workers_for(call.samples * call.rows * width, groups, threads);
   Scratch scratch;
   convert(kernels, call.weight, call.options.weight_offset, width, scratch);
-  float* pending = scratch.take(workers * each);
+  const PerWorker pending = scratch.take(workers, each);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
       kernels.backward_channels(call, blocks.count * group / groups,
                                 blocks.count * (group + 1) / groups, blocks.positions,
-                                pending + worker * each, partials + group * each);
+                                pending[worker], partials + group * each);
     }
   });
   finish(kernels, call.sums, kSums, partials, groups, width, threads);
@@ -306,12 +306,12 @@ void run(const Kernels& kernels, Activation call, int threads) {
   Scratch scratch;
   prepare(kernels, call.bias, 0, call.options, rows, scratch);
   prepare_output(call.dy.data ? call.dinput : call.y, rows, width, false);  // a product reads it
-  float* pending = scratch.take(workers * each);
+  const PerWorker pending = scratch.take(workers, each);
   float* partials = scratch.take(groups * each);
   share(groups, workers, threads, [&](int worker, Index begin, Index end) {
     for (Index group = begin; group < end; ++group) {
-      kernels.activate(call, rows * group / groups, rows * (group + 1) / groups,
-                       pending + worker * each, partials + group * each);
+      kernels.activate(call, rows * group / groups, rows * (group + 1) / groups, pending[worker],
+                       partials + group * each);
     }
   });
   if (each) finish(kernels, &call.dbias, 1, partials, groups, width, threads);
