@@ -38,14 +38,14 @@ gpu:
 	$(PYTHON) -m gpu --budget $(BUDGET) $(STAGES)
 
 dist: $(READY)
-	$(BIN)/python -m build
+	$(BIN)/python -m build -C cmake.define.NORMFUSE_PORTABLE=ON
 
 # The tests of the CPU kernels alone, for the other builds of the library below.
 KERNEL_TESTS := $(addprefix tests/ops/test_,cases.py values.py same_bits.py activation.py) -k cpu-
 built = build/$(1)/site/normfuse/libnormfuse_cpu.so
 
 $(call built,sanitize): DEFINES := NORMFUSE_SANITIZE=ON
-$(call built,x86_64): DEFINES := CMAKE_CXX_COMPILER=x86_64-linux-gnu-g++
+$(call built,x86_64): DEFINES := CMAKE_CXX_COMPILER=x86_64-linux-gnu-g++ NORMFUSE_PORTABLE=ON
 $(call built,aarch64): DEFINES := CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	CMAKE_SYSTEM_NAME=Linux CMAKE_SYSTEM_PROCESSOR=aarch64
 $(call built,%): $(CPP) | $(READY)

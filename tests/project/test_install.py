@@ -1,9 +1,11 @@
-"""Installing without a C++ compiler, and the commands after that."""
+"""Installing, with a C++ compiler and without, and the commands after that."""
 
+import platform
 import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +47,26 @@ def test_no_compiler_is_a_warning_and_a_broken_one_an_error(tmp_path, environmen
 def test_a_named_compiler_must_exist(tmp_path):
     status, errors = configure(tmp_path, CXX="g++-99")
     assert status != 0 and "g++-99" in errors
+
+
+@needs_cmake
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX-512 is x86's")
+def test_only_a_portable_build_has_avx512_where_the_processor_does_not(tmp_path):
+    def builds_avx512(portable):
+        options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DNORMFUSE_PORTABLE={portable}"]
+        subprocess.run([CMAKE, "-S", ROOT, "-B", tmp_path, *options], check=True)
+        return "avx512" in (tmp_path / "CMakeFiles/TargetDirectories.txt").read_text()
+
+    assert builds_avx512("ON")
+    assert builds_avx512("OFF") == ("avx512f" in Path("/proc/cpuinfo").read_text())
+
+
+@pytest.mark.parametrize("built", [["avx2"], ["avx512", "avx2"]])
+def test_info_tells_of_a_build_from_a_lesser_processor(built, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    loaded = library.load()._replace(supported=built)
+    monkeypatch.setattr(library, "load", lambda: loaded)
+    assert ("NORMFUSE_PORTABLE" in normfuse("info")) == ("avx512" not in built)
 
 
 @pytest.fixture

@@ -14,6 +14,11 @@ HOW_TO_BUILD = (
     "`xcode-select --install` on macOS. Then install normfuse again, from the same folder or URL: "
     "`pip install --force-reinstall --no-deps --no-cache-dir SOURCE`. The GPU kernels need neither."
 )
+HOW_TO_GET_AVX512 = (
+    "This processor has AVX-512, and normfuse was built on one without it, so its AVX2 kernels "
+    "run. For the faster ones, install it again here, or build it with "
+    "`-C cmake.define.NORMFUSE_PORTABLE=ON`."
+)
 
 
 class Library(NamedTuple):

@@ -1,8 +1,11 @@
 """`normfuse info`."""
 
+import contextlib
+
 import torch
 
 from normfuse.backends.cpu import library
+from normfuse.backends.errors import UnavailableError
 from normfuse.tables import table
 from normfuse.tools import machine
 from normfuse.tools.cli.common import show
@@ -22,3 +25,7 @@ def info() -> None:
     )
     if not library.is_installed():
         show(library.HOW_TO_BUILD)
+    elif torch.backends.cpu.get_cpu_capability() == "AVX512":
+        with contextlib.suppress(UnavailableError):  # whose cause is in the table
+            if "avx512" not in library.load().supported:
+                show(library.HOW_TO_GET_AVX512)
