@@ -54,7 +54,8 @@ $(call built,%): $(CPP) | $(READY)
 
 sanitize: $(call built,sanitize) $(READY)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys --library $(call built,sanitize) $(KERNEL_TESTS)
+		ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=100000000 \
+		$(PYTEST) --capture=sys --library $(call built,sanitize) $(KERNEL_TESTS)
 
 # Needs an x86-64 machine with Debian's qemu-user and g++-aarch64-linux-gnu.
 emulate: $(foreach cpu,x86_64 aarch64,build/$(cpu)/host $(call built,$(cpu))) $(READY)
