@@ -166,7 +166,7 @@ def global_hook(file):
 
 
 CONTEXTS = [
-    *(patched_functions, global_hook, lambda file: file.Clamping(), lambda file: torch.no_grad()),
+    *(patched_functions, global_hook, lambda file: file.Squashing(), lambda file: torch.no_grad()),
     lambda file: FlopCounterMode(display=False),
     lambda file: torch.autograd.graph.save_on_cpu(),
 ]

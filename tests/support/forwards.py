@@ -100,10 +100,10 @@ def pruned(h):
     return h
 
 
-class Clamping(torch.overrides.TorchFunctionMode):
+class Squashing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         y = func(*args, **kwargs or {{}})
-        return y.clamp(-1, 1) if func in (F.linear, F.gelu, F.layer_norm) else y
+        return y.tanh() if func in (F.linear, F.gelu, F.layer_norm) else y
 
 
 class LayerScale(nn.Module):
@@ -313,7 +313,7 @@ COMPOUNDS = [
     "with torch.no_grad():\n    {v} = {N}({L}({w}) + {u})",
     "with torch.autocast('cpu', enabled=False):\n    {v} = {N}({L}({w}.to(x.dtype)) + {u})",
     "with contextlib.nullcontext():\n{0}",
-    "with Clamping():\n    {v} = {N}({L}({A}({L}({w}))) + {u})",
+    "with Squashing():\n    {v} = {N}({L}({A}({L}({w}))) + {u})",
     "try:\n{0}\nfinally:\n{1}",
     "try:\n{0}\n    if {test}:\n        raise KeyError\n{1}\nexcept KeyError:\n    {v} = {G}({w})",
     "match self.early:\n    case True:\n        {v} = {L}({w})\n        {v} = {A}({v})",
