@@ -331,6 +331,21 @@ def test_first_calls_on_several_threads_never_parse_at_once(x, monkeypatch):
 # ---- Crashes and leaks
 
 
+def test_an_activation_that_is_transposed_after_another_layers_call(x, at_any_size, calls):
+    class Transposing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc1, self.act, self.fc2 = nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16)
+
+        def forward(self, x):
+            h = self.act(self.fc1(x))
+            y = self.fc2(x)
+            return h.transpose(1, 2) + y.transpose(1, 2)
+
+    assert_alike(*pair(Transposing()), x)
+    assert calls["activation"]
+
+
 @pytest.mark.parametrize("early", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize("name", ["fc1", "act", "norm"])
 def test_a_scripted_child_is_left(name, early, x, jit):

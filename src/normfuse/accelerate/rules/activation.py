@@ -37,7 +37,8 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     if not (plan.wants("mlp") or (callee.role == "sigmoid" and plan.wants("adaptive_norm"))):
         return None
     if isinstance(x, Branch) and x.linear and not x.written:
-        return (x.past_linear(plan) if plan.setting.waits else x).then(callee)
+        waits = plan.setting.waits and plan.goes_to(*Branch.TAKERS)
+        return (x.past_linear(plan) if waits else x).then(callee)
     if (found := branch.of(plan, x)) is None or not callee.in_place:
         return found and found.then(callee)
     if callee.role != "relu" or not found.is_contiguous(plan):
