@@ -19,7 +19,12 @@ TRITON = machine.versions().get("triton", "3.6.0")  # an unknown release gets no
 # The tiles were chosen with Triton 3.6. Later compilers spill a few bytes in this one cell.
 SPILLS = {} if TRITON.startswith("3.6.") else {"dropout:float32:32768": 24}
 # Here ptxas itself prefers two spilled words to a 65th register, which would cost it a program.
-SPILLS |= {"layer_norm:bfloat16:8192": 8, "layer_norm:float16:8192": 8}
+SPILLS |= {
+    f"{operation}:{dtype}:8192": 8
+    for operation in ("layer_norm", "add_layer_norm_no_bias")
+    for dtype in ("bfloat16", "float16")
+}
+SPILLS |= {"dropout:float32:65536": 8}  # whose 512 threads have all the registers there are
 
 
 def reports_for(target, cells):
