@@ -166,7 +166,7 @@ def small(kind, auto=AutoModel):
 
 @pytest.mark.slow
 def test_the_share_of_decoders_with_each_fusion():
-    """The counts of docs/models.md. A kind counts where `verify` saw its kernel run."""
+    """The counts of docs/fusions.md. A kind counts where `verify` saw its kernel run."""
     counts = {"dense": Counter(), "experts": Counter()}
     for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         if (built := small(kind)) and getattr(built[0].config, "is_decoder", True):
@@ -195,7 +195,7 @@ def test_the_share_of_decoders_with_each_fusion():
     ids=["causal", "masked"],
 )
 def test_the_share_of_types_whose_loss_fuses(auto, kinds, calls, at_any_size):
-    """The counts of docs/models.md. Every loss and gradient is stock's, with or without logits."""
+    """The counts of docs/fusions.md. Every loss and gradient is stock's, with or without logits."""
 
     def trained(model, inputs):
         torch.manual_seed(0)

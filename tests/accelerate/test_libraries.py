@@ -57,7 +57,7 @@ def test_a_model_on_triton(name, kernels, monkeypatch):
 
 
 def test_the_share_of_models_whose_rotary_embedding_fuses(calls):
-    """The counts of docs/models.md. Each model that is left has a row that says why."""
+    """The counts of docs/fusions.md. Each model that is left has a row that says why."""
     counts = Counter()
     for name in libraries.ROTARY:
         stock, fused, inputs = pair(name)

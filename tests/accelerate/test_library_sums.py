@@ -107,7 +107,7 @@ def assert_stocks(name, got, expected):
 
 @pytest.mark.parametrize("models", [the_sample, timms_families])
 def test_the_share_of_models_with_a_fused_addition(models, calls, at_any_size):
-    """The counts of docs/models.md."""
+    """The counts of docs/fusions.md."""
     counted, fused, built = Counter(), Counter(), Counter()
     for name, stock, inputs in models():
         for module in stock.modules():  # whose masks would differ
