@@ -329,7 +329,7 @@ def test_a_torch_without_a_private_name():
             torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), x), expected)
             batched = torch.vmap(lambda row: normfuse.add_layer_norm(row, row))(x)
             torch.testing.assert_close(batched, y)
-            for module in ("operators", "loss.head"):
+            for module in ("operators", "loss.head", "recompute"):
                 sys.modules[f"normfuse.runtime.{module}"]._library._destroy()
             for module in [each for each in sys.modules if each.startswith("normfuse")]:
                 del sys.modules[module]"""
