@@ -14,6 +14,7 @@ from typing import Any
 
 from normfuse.accelerate.plan.guards import Value
 from normfuse.accelerate.plan.planning import Operand, Plan
+from normfuse.accelerate.plan.sites import is_wanted
 from normfuse.accelerate.recognize import callees
 from normfuse.accelerate.recognize.callees import GATES, SMOOTH, Callee
 from normfuse.accelerate.rewrite.engine import Body
@@ -37,7 +38,7 @@ def on_call(plan: Plan, callee: Callee, x: Operand) -> Operand | None:
     if not (plan.wants("mlp") or (callee.role == "sigmoid" and plan.wants("adaptive_norm"))):
         return None
     if isinstance(x, Branch) and x.linear and not x.written:
-        waits = plan.setting.waits and plan.goes_to(*Branch.TAKERS)
+        waits = plan.setting.waits and is_wanted(plan, x)
         return (x.past_linear(plan) if waits else x).then(callee)
     if (found := branch.of(plan, x)) is None or not callee.in_place:
         return found and found.then(callee)
